@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tiltlab
-from tiltlab.config.study import Resources
+from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError
 from tiltlab.runtime.cluster import fit_to
 

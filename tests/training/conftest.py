@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tiltlab.config.study import Resources
+from tiltlab.config.resources import Resources
 from tiltlab.training.job import Job
 
 

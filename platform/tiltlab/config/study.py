@@ -2,30 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tiltlab.config.base import Settings
+from tiltlab.config.resources import Resources
 from tiltlab.config.stages import Align, Feedback, Reward, Sft
 from tiltlab.config.wandb import Wandb
-
-
-class Resources(Settings):
-    """Where and how the work runs. Only `precision` changes what is computed."""
-
-    address: str | None = None
-    """The Ray cluster to join. By default `RAY_ADDRESS`, or else a private one on this machine."""
-    workers: PositiveInt = 1
-    """Training processes for each trial."""
-    gpus_per_worker: Literal[0, 1] | None = None
-    """By default 1 if the cluster has GPUs."""
-    cpus_per_worker: PositiveFloat | None = None
-    """By default 1 beside a GPU, or else an equal share of the cluster's, up to 8."""
-    gpus_per_measurement: NonNegativeFloat | None = None
-    """A fraction shares a GPU; 2 or more spread a model over several. By default `gpus_per_worker`."""
-    zero_stage: Literal[2, 3] = 2
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """Of training. Measurement is always in fp32."""
-    gradient_checkpointing: bool = False
 
 
 class Config(Settings):

@@ -9,7 +9,7 @@ from math import floor
 from threading import current_thread, main_thread
 from unittest.mock import patch
 
-from tiltlab.config.study import Resources
+from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError
 
 # For the driver and every worker, on any cluster.

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from tiltlab.config.study import Resources
+from tiltlab.config.resources import Resources
 from tiltlab.errors import cause_of
 from tiltlab.runtime import tasks
 from tiltlab.study.plan import Step, Visit

@@ -10,7 +10,7 @@ from uuid import uuid4
 import ray
 from ray import tune
 
-from tiltlab.config.study import Resources
+from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError, RunError, cause_of
 from tiltlab.runtime import tasks
 from tiltlab.runtime.cluster import fit_to

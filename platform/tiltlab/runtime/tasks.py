@@ -5,7 +5,7 @@ import random
 
 from threadpoolctl import threadpool_limits
 
-from tiltlab.config.study import Resources
+from tiltlab.config.resources import Resources
 from tiltlab.data.training import keep_usable
 from tiltlab.feedback.rules import rank
 from tiltlab.lm.identity import is_endpoint

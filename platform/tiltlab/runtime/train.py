@@ -9,7 +9,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
-from tiltlab.config.study import Resources
+from tiltlab.config.resources import Resources
 from tiltlab.errors import cause_of
 from tiltlab.runtime.tasks import confine
 from tiltlab.study.plan import Step

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from tiltlab.config.resources import Resources
 from tiltlab.config.stages import Optimisation
-from tiltlab.config.study import Resources
 from tiltlab.lm.renderer import Template
 
 S = TypeVar("S", bound=Optimisation)
