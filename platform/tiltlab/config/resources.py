@@ -24,3 +24,7 @@ class Resources(Settings):
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of training. Measurement is always in fp32."""
     gradient_checkpointing: bool = False
+    offload: bool = False
+    """Keep the optimiser's state, and under ZeRO 3 the weights too, in the host's memory."""
+    keep: Literal["all", "final", "none"] = "all"
+    """The weights to keep once nothing in the study needs them. `final` is each stage's last."""
