@@ -2,8 +2,10 @@
 # PyTorch's wheels bring the CUDA libraries; the node supplies the driver.
 FROM python:3.11-slim
 
-# KubeRay's probes call wget, and Triton builds its kernel launchers with gcc.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
+# Triton builds its kernel launchers with gcc, KubeRay's probes call wget, and `ray up` uses ssh and rsync.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev openssh-client rsync wget \
+    && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/tiltlab
 COPY pyproject.toml constraints.txt README.md ./

@@ -5,25 +5,30 @@ kind: RayJob
 metadata:
   name: tiltlab
 spec:
-  entrypoint: tiltlab run experiments/gpu-8b.yaml --out /shared/studies/gpu-8b
+  entrypoint: tiltlab run experiments/gpu-8b.yaml resources.trials_at_once=3 --out /shared/studies/gpu-8b
   backoffLimit: 2
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
     authOptions:
       mode: token
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 600
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"
       template:
         spec:
+          restartPolicy: Never
           containers:
             - name: head
               image: &image registry.example.com/tiltlab:0.1.0
               env: &env
                 - {name: HF_HOME, value: /shared/huggingface}
-              envFrom: &secrets # HF_TOKEN and WANDB_API_KEY, if you use them
-                - secretRef: {name: tiltlab, optional: true}
+              envFrom: &secrets # HF_TOKEN, WANDB_API_KEY and AWS_*, if you use them
+                - secretRef: {name: tiltlab-keys, optional: true}
               resources:
                 limits: {cpu: "8", memory: 32Gi}
               volumeMounts: &mounts
@@ -36,12 +41,13 @@ spec:
               emptyDir: {medium: Memory}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 2
-        minReplicas: 2
-        maxReplicas: 2
+        replicas: 1
+        minReplicas: 1 # enough for one trial
+        maxReplicas: 4
         rayStartParams: {}
         template:
           spec:
+            restartPolicy: Never
             containers:
               - name: worker
                 image: *image

@@ -1,10 +1,22 @@
+import json
+import shutil
+import subprocess
+from importlib.metadata import distribution
 from pathlib import Path
 
+import botocore.session
 import jsonschema
+import pytest
 import yaml
+from botocore.validate import ParamValidator
+
+from tiltlab.config.loading import load_design
+from tiltlab.runtime.cluster import fit_to
 
 ROOT = Path(__file__).parents[2]
-JOB = (ROOT / "cluster" / "rayjob.yaml").read_text()
+JOB, CLUSTER, VMS = (
+    (ROOT / "cluster" / f"{name}.yaml").read_text() for name in ("rayjob", "raycluster", "vms")
+)
 
 
 def closed(schema):
@@ -19,19 +31,58 @@ def closed(schema):
     )
 
 
-def test_the_job_fits_kuberays_schema(public_data):
-    definition = yaml.load((public_data / "kuberay" / "ray.io_rayjobs.yaml").read_text(), yaml.CSafeLoader)
-    [schema] = [
-        closed(version["schema"]["openAPIV3Schema"])
-        for version in definition["spec"]["versions"]
-        if version["name"] == "v1"
-    ]
-    validator = jsonschema.Draft4Validator(schema)
-    validator.validate(yaml.safe_load(JOB))
-    assert not validator.is_valid(yaml.safe_load(JOB.replace("mountPath", "mountpath")))
+def assert_only_the_right_spelling_fits(schema, text, fields):
+    validator = jsonschema.Draft4Validator(closed(schema))
+    validator.validate(yaml.safe_load(text))
+    for field in fields:
+        assert not validator.is_valid(yaml.safe_load(text.replace(f"{field}:", f"{field}x:")))
 
 
-def test_the_job_names_the_tested_ray_and_a_shipped_study():
+@pytest.mark.parametrize(
+    ("kind", "text"), [("rayjobs", JOB), ("rayclusters", CLUSTER)], ids=["job", "cluster"]
+)
+def test_the_manifests_fit_kuberays_schemas(public_data, kind, text):
+    definition = yaml.load((public_data / "kuberay" / f"ray.io_{kind}.yaml").read_text(), yaml.CSafeLoader)
+    [version] = [version for version in definition["spec"]["versions"] if version["name"] == "v1"]
+    fields = ["mountPath", "authOptions", "maxReplicas", "idleTimeoutSeconds"]
+    assert_only_the_right_spelling_fits(version["schema"]["openAPIV3Schema"], text, fields)
+
+
+def test_the_job_and_the_standing_cluster_are_alike_and_name_the_tested_ray():
+    spec = yaml.safe_load(CLUSTER)["spec"]
+    assert spec == yaml.safe_load(JOB)["spec"]["rayClusterSpec"]
+    assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_jobs_study_fits_its_smallest_cluster():
     spec = yaml.safe_load(JOB)["spec"]
-    assert f"ray=={spec['rayClusterSpec']['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
-    assert (ROOT / spec["entrypoint"].split()[2]).is_file()
+    _, _, study, *overrides, _, _ = spec["entrypoint"].split()
+    [group] = spec["rayClusterSpec"]["workerGroupSpecs"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    node = {"CPU": float(limits["cpu"]), "GPU": float(limits["nvidia.com/gpu"])}
+    wanted = load_design(ROOT / study, overrides).config.resources
+    _, at_once = fit_to([node] * group["minReplicas"], wanted)
+    assert at_once * wanted.workers <= group["maxReplicas"] * node["GPU"]
+
+
+def test_the_vm_config_fits_rays_schema():
+    schema = json.loads(distribution("ray").locate_file("ray/autoscaler/ray-schema.json").read_text())
+    assert_only_the_right_spelling_fits(schema, VMS, ["auth_mode", "use_internal_ips", "min_workers"])
+
+
+def test_each_node_is_a_valid_request_to_ec2():
+    shape = botocore.session.Session().get_service_model("ec2").operation_model("RunInstances").input_shape
+
+    def problems(text):
+        nodes = yaml.safe_load(text)["available_node_types"].values()
+        requests = [node["node_config"] | {"MinCount": 1, "MaxCount": 1} for node in nodes]
+        return "".join(ParamValidator().validate(request, shape).generate_report() for request in requests)
+
+    assert problems(VMS) == ""
+    assert "Volumesize" in problems(VMS.replace("VolumeSize", "Volumesize"))
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
+def test_the_slurm_script_passes_shellcheck():
+    result = subprocess.run(["shellcheck", ROOT / "cluster" / "slurm.sh"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "")

@@ -14,6 +14,8 @@ class Resources(Settings):
     """The Ray cluster to join. By default `RAY_ADDRESS`, or else a private one on this machine."""
     workers: PositiveInt = 1
     """Training processes for each trial."""
+    trials_at_once: PositiveInt | None = None
+    """By default as many as fit the present nodes. More than that makes an autoscaling cluster grow."""
     gpus_per_worker: Literal[0, 1] | None = None
     """By default 1 if the cluster has GPUs."""
     cpus_per_worker: PositiveFloat | None = None

@@ -1,0 +1,50 @@
+# GPU machines on AWS, for `ray up`. Studies go to an s3:// folder, so the nodes share no disk.
+cluster_name: tiltlab
+auth_mode: token
+max_workers: 4
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-west-2
+  use_internal_ips: true # No node gets a public address: run `ray up` inside the VPC.
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: registry.example.com/tiltlab:0.1.0
+  container_name: tiltlab
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.2xlarge
+      ImageId: &image ami-00000000000000000 # Ubuntu, with Docker and NVIDIA's driver and container toolkit
+      IamInstanceProfile: {Name: tiltlab-head} # may use the bucket, and start workers
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 1000, VolumeType: gp3}
+  gpu:
+    min_workers: 1 # enough for one trial
+    max_workers: 4
+    resources: {}
+    node_config:
+      InstanceType: p5.48xlarge
+      ImageId: *image
+      IamInstanceProfile: {Name: tiltlab-worker} # may use the bucket
+      BlockDeviceMappings: *disk
+
+# The image has everything. Left out, these would install a nightly Ray.
+setup_commands: []
+head_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address="$RAY_HEAD_IP":6379
