@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltlab.config.base import Source
-from tiltlab.data.rows import Row, read_rows
+from tiltlab.data.rows import MAX_FILE_BYTES, MAX_ROW_CHARACTERS, Row, read_rows
 from tiltlab.errors import InputError
 
 CLEAN = [{"my_text": "nan", "label": "None"}, {"my_text": '北京, "a; b", c', "label": "007"}]
@@ -88,12 +88,39 @@ def test_a_mapping_renames_a_column(tmp_path):
         ("a.csv", b"", "has no rows"),
         ("a.parquet", b"text", "a.parquet: "),
         ("a.xlsx", b"text", "a.xlsx: "),
+        ("a.csv.gz", FILES["a.csv.gz"][:10] + b"\xff" * 30, "a.csv.gz: "),
         ("a.pkl", b"", "cannot read .pkl"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_row_is_read_up_to_the_limit(tmp_path):
+    def chat(length):
+        return json.dumps({"messages": [{"content": "a" * (length - 1)}, {"content": "b"}]}).encode()
+
+    assert len(read(tmp_path, "a.jsonl", chat(MAX_ROW_CHARACTERS))) == 1
+    with pytest.raises(InputError, match="line 1 has 10,000,001 characters, and the limit is 10,000,000"):
+        read(tmp_path, "a.jsonl", chat(MAX_ROW_CHARACTERS + 1))
+
+
+def test_too_large_a_file_is_refused_unread(tmp_path):
+    with (tmp_path / "a.csv").open("wb") as sparse:
+        sparse.truncate(MAX_FILE_BYTES + 1)
+    with pytest.raises(InputError, match="more than 4 GiB"):
+        read_rows(Source.of(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.parquet", "a.xlsx"])
+def test_a_packed_file_counts_by_its_contents(tmp_path, monkeypatch, name):
+    table = pd.DataFrame({"text": [f"{row}" + "a" * 1000 for row in range(100)], "label": "x"})
+    save = {"a.csv.gz": table.to_csv, "a.parquet": table.to_parquet, "a.xlsx": table.to_excel}[name]
+    save(tmp_path / name, index=False)
+    monkeypatch.setattr("tiltlab.data.rows.MAX_FILE_BYTES", 2 * (tmp_path / name).stat().st_size)
+    with pytest.raises(InputError, match="the limit for one file"):
+        read_rows(Source.of(tmp_path / name))
 
 
 def test_a_decimal_comma_is_read_unless_it_could_be_thousands():

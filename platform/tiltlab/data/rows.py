@@ -6,13 +6,14 @@ import io
 import json
 import random
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 from unicodedata import normalize
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -22,6 +23,8 @@ from tiltlab.errors import InputError, suggest
 
 T = TypeVar("T")
 FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+MAX_FILE_BYTES = 4 * 2**30
+MAX_ROW_CHARACTERS = 10_000_000
 Numbered = Iterator[tuple[str, Any]]
 
 
@@ -80,6 +83,10 @@ def read_rows(source: Source) -> list[Row]:
             origin = f"{path}, {place}"
             if not isinstance(record, dict):
                 raise InputError(f"{origin}: expected an object with named fields, not {record!r:.60}.")
+            if (length := _characters(record)) > MAX_ROW_CHARACTERS:
+                raise InputError(
+                    f"{origin} has {length:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}."
+                )
             seen.update(map(_column, record))
             cells = {_column(name): value for name, value in record.items() if _filled(value)}
             kept = {name: value for name, value in cells.items() if name not in source.columns}
@@ -113,6 +120,14 @@ def _filled(value: object) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value is not None and value == value
 
 
+def _characters(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 1
+
+
 def _records(name: str, source: Source) -> Numbered:
     path = Path(name)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
@@ -125,14 +140,30 @@ def _records(name: str, source: Source) -> Numbered:
     if suffix not in _PARSERS:
         raise InputError(f"{name}: cannot read {suffix or 'such'} files. Use {', '.join(_PARSERS)}.")
     try:
-        raw = path.read_bytes()
-        yield from _PARSERS[suffix](gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw)
+        yield from _PARSERS[suffix](_contents(path))
     except UnicodeDecodeError as error:
         raise InputError(
             f"{name} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
         ) from None
-    except (ValueError, OSError, EOFError, csv.Error, BadZipFile) as error:
+    except (ValueError, OSError, EOFError, csv.Error, BadZipFile, zlib.error, RecursionError) as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def _contents(path: Path) -> bytes:
+    _check_size(path.stat().st_size)
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    with gzip.open(path) as file:
+        _check_size(file.seek(MAX_FILE_BYTES + 1))  # It stops at the end, and keeps nothing in memory.
+        file.rewind()
+        return file.read()
+
+
+def _check_size(unpacked: int) -> None:
+    if unpacked > MAX_FILE_BYTES:
+        raise ValueError(
+            f"it holds more than {MAX_FILE_BYTES / 2**30:g} GiB, the limit for one file. Give a sample of it."
+        )
 
 
 def _text(raw: bytes) -> io.StringIO:
@@ -172,6 +203,7 @@ def _delimited(raw: bytes) -> Numbered:
 
 
 def _workbook(raw: bytes) -> Numbered:
+    _check_size(sum(part.file_size for part in ZipFile(io.BytesIO(raw)).infolist()))
     sheet = pd.read_excel(io.BytesIO(raw), header=None, dtype=str, na_filter=False, engine="openpyxl")
     return _grid(sheet.to_numpy().tolist())
 
@@ -198,7 +230,9 @@ def _grid(grid: list[list[str]]) -> Numbered:
 
 
 def _parquet(raw: bytes) -> Numbered:
-    return _numbered(pq.read_table(io.BytesIO(raw)).to_pylist())
+    file = pq.ParquetFile(io.BytesIO(raw))
+    _check_size(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
+    return _numbered(file.read().to_pylist())
 
 
 def _hub(name: str, source: Source) -> Numbered:
