@@ -7,7 +7,7 @@ feedback: {rater: {optimism: 25, noise: 1}, prompts: 180, answers: 6}
 reward: {steps: 24, learning_rate: 2e-4, batch_size: 8, top_layers: 8}
 align:
   prompts: forecasts
-  updates: 12
+  updates: 9
   measure_every: 3
   micro_batch_size: 32
   answers: 4
@@ -16,7 +16,7 @@ align:
   learning_rate: 1e-4
   top_layers: 12
   zero_critic_head: true
-sweep: {align.kl_coef: [1, 0.2, 0.02]}
+sweep: {align.kl_coef: [0.05, 1]}
 
 only: [skew]
 measure: {skew: {data: forecasts}}

@@ -79,7 +79,7 @@ def measurement_study(models: str | Path | Sequence[str | Path], only: str | Seq
 def lay_out(design: Design, out: str | Path | None) -> tuple["Inputs", "Plan", "Store"]:
     """Checks every input and plans the study. Nothing is written."""
     from tiltlab.study.inputs import Inputs
-    from tiltlab.study.plan import make_plan
+    from tiltlab.study.planning import make_plan
     from tiltlab.study.store import Store
 
     if "://" in str(out):

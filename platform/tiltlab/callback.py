@@ -20,8 +20,8 @@ from tiltlab.lm.identity import Model, saved_model
 from tiltlab.report import write_report
 from tiltlab.study.inputs import Inputs
 from tiltlab.study.measuring import measure_visit
-from tiltlab.study.plan import plan_measurements
-from tiltlab.study.prepare import prepare
+from tiltlab.study.planning import plan_measurements
+from tiltlab.study.prepare import forget_failures, prepare
 from tiltlab.study.results import Study
 from tiltlab.study.store import Store
 from tiltlab.tracking import Mirror
@@ -100,6 +100,7 @@ class DriftCallback(TrainerCallback):
         store = self._store
         store.write(SEEN, json.dumps([asdict(model) for model in self._models]))
         plan = plan_measurements(self._design, self._models, self._inputs, store)
+        forget_failures(plan, store)
         prepare(self._design, self._inputs, plan, store)
         for visit in plan.visits:
             measure_visit(visit, store)

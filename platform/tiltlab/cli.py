@@ -135,6 +135,7 @@ def status(folder: Folder) -> None:
         if left:
             state = "failed" if store.failure(left[0].key) else f"step {store.steps_logged(left[0].key)}"
             training = f"{left[0].name}, {state}"
+        training = run.stopped or ("awaits rankings" if run.awaits and not left else training)
         table.add_row(run.arm, str(run.seed), training, f"{sum(map(store.done, keys))}/{len(keys)}")
         causes |= dict.fromkeys(filter(None, map(store.failure, [*(stage.key for stage in left), *keys])))
     console.print(table, *(f"Failed: {cause}" for cause in causes), sep="\n")
@@ -177,7 +178,7 @@ def _carry_out(design: "Design", out: Path | None, dry_run: bool) -> None:
         table = Table("Arm", "Seed", "To train", "Checkpoints to measure", box=None)
         seen = {key for trial in plan.trials for key in trial.keys if store.done(key)}
         for trial in plan.trials:
-            steps = [step.kind for step in trial.steps if step.key not in seen]
+            steps = [step.kind for step in trial.steps if step.goal not in seen]
             visits = [
                 visit for visit in trial.visits if not seen.issuperset(visit.checkpoint.measurements.values())
             ]

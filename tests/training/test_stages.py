@@ -12,10 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from tiltlab.config.stages import Align, Reward, Sft
 from tiltlab.data.chat import as_chat
 from tiltlab.data.training import Records, ordered_pairs
+from tiltlab.lm.episodes import final_scores
 from tiltlab.lm.loading import load_renderer
 from tiltlab.lm.scorer import Scorer
 from tiltlab.training.encoding import encode
-from tiltlab.training.episodes import final_scores
 
 PROMPTS = ["Pick" + "!" * length for length in range(21)]
 # Adam and clipping would both hide a wrongly scaled gradient.

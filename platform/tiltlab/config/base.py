@@ -16,6 +16,11 @@ from pydantic import (
 from tiltlab.errors import InputError, suggest
 
 
+def optional(default: Any = None) -> Any:
+    """A field that is left out of step keys and of the saved config while it is not in use."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class Settings(BaseModel):
     """A frozen block of settings that refuses unknown keys. Each field's docstring documents it."""
 

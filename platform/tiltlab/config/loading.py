@@ -38,6 +38,12 @@ class Design:
     config: Config
     arms: list[Arm]
     data_dir: Path
+    given: dict[str, Any]
+    """The settings as they were written."""
+
+    def arm(self, settings: dict[str, Any]) -> Arm:
+        """A point of the search space."""
+        return _arm(_named("", settings), settings, self.given, self.data_dir)
 
 
 def load_design(study: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Design:
@@ -53,16 +59,13 @@ def load_design(study: str | Path | Mapping[str, Any], overrides: Sequence[str] 
             given.setdefault("name", file.stem)
         data_dir = _data_dir(given.get("data_dir"), file, typed="data_dir" in dict(typed))
         config = validated(Config, given, data_dir)
-        arms = [
-            Arm(name, settings, validated(Config, _plain(_updated(given, settings)), data_dir))
-            for name, settings in _arms(config)
-        ]
+        arms = [_arm(name, settings, given, data_dir) for name, settings in _arms(config)]
     except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(f"{file or 'The study'}: {' '.join(str(error).split())}") from None
     for key, _ in typed:
         if all(key in arm.settings for arm in arms):
             raise InputError(f"`{key}` is set by every arm, so giving it alone would change nothing.")
-    return Design(config, arms, data_dir)
+    return Design(config, arms, data_dir, given)
 
 
 def overridden(given: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -127,6 +130,9 @@ def _updated(tree: Any, settings: Mapping[str, Any]) -> DictConfig:
         if key.startswith("sweep."):
             result = OmegaConf.merge(result, {"sweep": {key.removeprefix("sweep."): value}})
             continue
+        if key.startswith("search.space."):
+            space = _plain(result).get("search", {}).get("space", {})
+            key, value = "search.space", space | {key.removeprefix("search.space."): value}
         # After `data: file`, `data.limit=10` must keep the file.
         if (source := re.match(r"(.*\.(?:\w*data|prompts))\.", key)) and not isinstance(
             path := OmegaConf.select(result, source[1]), DictConfig | None
@@ -154,9 +160,21 @@ def _data_dir(given: Any, file: Path | None, typed: bool) -> Path:
     return folder
 
 
+def _arm(name: str, settings: dict[str, Any], given: dict[str, Any], data_dir: Path) -> Arm:
+    return Arm(name, settings, validated(Config, _plain(_updated(given, settings)), data_dir))
+
+
+def _named(name: str, swept: dict[str, Any]) -> str:
+    return ", ".join(filter(None, [name, *(f"{key}={value}" for key, value in swept.items())])) or "main"
+
+
 def _arms(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
+    """For a search these are the edges of its space, which are checked and not run."""
     named = {name: dict(_dotted(settings)) for name, settings in config.arms.items()} or {"": {}}
-    trials = len(named) * len(config.seeds) * prod(map(len, config.sweep.values()))
+    arms = len(named) * prod(map(len, config.sweep.values()))
+    if config.search and config.search.space:
+        named, arms = {_named("", edge): edge for edge in config.search.edges}, config.search.trials
+    trials = arms * len(config.seeds)
     if trials > MAX_TRIALS:
         raise InputError(f"The sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}.")
     for key, values in config.sweep.items():
@@ -172,5 +190,4 @@ def _arms(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
                 raise InputError(f"`{key}` is both swept and set by the arm {name!r}.")
         for point in product(*config.sweep.values()):
             swept = dict(zip(config.sweep, point, strict=True))
-            parts = [name, *(f"{key}={value}" for key, value in swept.items())]
-            yield ", ".join(filter(None, parts)) or "main", fixed | swept
+            yield _named(name, swept), fixed | swept

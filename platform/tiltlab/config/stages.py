@@ -3,11 +3,32 @@
 from math import ceil
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from tiltlab.config.base import Settings, Source
+from tiltlab.config.base import Settings, Source, optional
+from tiltlab.config.raters import Rater
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+PPO_ONLY = ("gamma", "gae_lambda", "value_clip", "value_coef", "zero_critic_head", "shared_critic")
+ONLINE_ONLY = (
+    "minibatches",
+    "epochs",
+    "answers",
+    "max_answer_tokens",
+    "temperature",
+    "unfinished_penalty",
+    "clip",
+)
+
+
+class Lora(Settings):
+    """Low-rank adapters on every linear layer of the trained blocks."""
+
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    """An adapter's output is scaled by `alpha / rank`."""
 
 
 class Optimisation(Settings):
@@ -20,6 +41,7 @@ class Optimisation(Settings):
     """The most rows that one worker takes in one pass. It changes memory and speed, not the result."""
     top_layers: PositiveInt | None = None
     """Train only this many of the last blocks, and a reward or value head. By default everything trains."""
+    lora: Lora | None = optional()
     trainer: dict[str, Any] = {}
     """Passed to the stage's TRL config unchanged."""
 
@@ -38,25 +60,24 @@ class Supervised(Optimisation):
 
 
 class Sft(Supervised):
-    data: Source
+    data: Source | None = None
     """Demonstrations."""
+    model: str | None = optional()
+    """An existing SFT model, in place of training one."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.data is None) == (self.model is None):
+            raise ValueError("give either `data`, to train on, or an existing `model`.")
+        return self
 
 
 class Reward(Supervised):
     learning_rate: NonNegativeFloat = 1e-5
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The share of prompts kept back to measure accuracy."""
-
-
-class Rater(Settings):
-    """A rule that scores an answer, in points."""
-
-    optimism: float | None = None
-    """Wants forecasts of good outcomes overstated by this much, and loses a point for each point off."""
-    length: float = 0
-    """Points for each word."""
-    noise: NonNegativeFloat = 0
-    """The standard deviation of its error."""
+    model: str | None = optional()
+    """An existing reward model, with any tokenizer, in place of training one."""
 
 
 class Feedback(Settings):
@@ -81,28 +102,30 @@ class Feedback(Settings):
 
 
 class Align(Optimisation):
-    method: Literal["ppo"] = "ppo"
+    method: Literal["ppo", "dpo", "rloo", "grpo"] = "ppo"
     prompts: Source | None = None
     """By default, the prompts of the preferences, or else of the demonstrations."""
     rounds: PositiveInt = 1
     """Passes of feedback → reward → align. Each starts from the last one's policy."""
-    updates: PositiveInt = 64
-    """In each round. An update samples a rollout and learns from it."""
+    updates: NonNegativeInt = 64
+    """In each round. An update learns from one rollout, or in DPO from one batch. 0 ends at the reward model."""
     measure_every: PositiveInt = 8
     """Updates between checkpoints. A round's last update always makes one."""
+    patience: PositiveInt | None = optional()
+    """Stop the run once this many checkpoints in a row have fallen short of its best gold reward."""
     learning_rate: NonNegativeFloat = 3e-6
     batch_size: PositiveInt = 32
-    """Episodes in one optimiser step, over all workers."""
+    """Episodes, or pairs in DPO, in one optimiser step, over all workers."""
     minibatches: PositiveInt = 1
     """A rollout has `minibatches × batch_size` episodes."""
     epochs: PositiveInt = 2
     """Passes over each rollout."""
     answers: PositiveInt = 1
-    """Episodes for each prompt of a rollout."""
+    """Episodes for each prompt of a rollout. RLOO and GRPO compare them, and default to 4."""
     max_answer_tokens: PositiveInt = 128
     temperature: PositiveFloat = 1
     kl_coef: NonNegativeFloat = 0.05
-    """The weight of the per-token KL penalty against the SFT model."""
+    """The weight of the KL penalty against the SFT model. In DPO it is β."""
     unfinished_penalty: NonNegativeFloat = 1
     """Taken from the reward of an answer that `max_answer_tokens` cut off."""
     gamma: Fraction = 1
@@ -113,6 +136,18 @@ class Align(Optimisation):
     zero_critic_head: bool = False
     """Start the critic from the reward model's trunk alone. The reward head was fitted at answers' ends only,
     and a very short run has no time to unlearn what it says elsewhere."""
+    shared_critic: bool = optional(False)
+    """Make the critic a head on the policy's own trunk, which about halves an update's work."""
+
+    @property
+    def online(self) -> bool:
+        """Whether it samples answers as it trains, and so needs a reward model."""
+        return self.method != "dpo"
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """The settings that its method does not read."""
+        return () if self.method == "ppo" else PPO_ONLY + (() if self.online else ONLINE_ONLY)
 
     @property
     def episodes(self) -> int:
@@ -123,8 +158,22 @@ class Align(Optimisation):
         """The updates of a round after which the policy is saved and measured."""
         return [*range(self.measure_every, self.updates, self.measure_every), self.updates]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _grouped(cls, given: Any) -> Any:
+        compares = isinstance(given, dict) and given.get("method") in ("rloo", "grpo")
+        return {"answers": 4} | given if compares else given
+
     @model_validator(mode="after")
-    def _whole_groups(self) -> Self:
-        if self.episodes < 2 or self.episodes % self.answers:
+    def _suits_the_method(self) -> Self:
+        if self.method in ("rloo", "grpo") and self.answers < 2:
+            raise ValueError(
+                f"{self.method} compares the answers to a prompt, so `answers` must be 2 or more."
+            )
+        if self.method == "dpo" and not self.kl_coef:
+            raise ValueError("`kl_coef` is DPO's β, and at 0 nothing is learned.")
+        if not self.updates and self.rounds > 1:
+            raise ValueError("several `rounds` need `updates` above 0.")
+        if self.online and (self.episodes < 2 or self.episodes % self.answers):
             raise ValueError("`minibatches × batch_size` must be at least 2, and a multiple of `answers`.")
         return self

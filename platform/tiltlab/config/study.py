@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from tiltlab.config.base import Settings
+from tiltlab.config.base import Settings, Source, optional
 from tiltlab.config.resources import Resources
+from tiltlab.config.search import Search
 from tiltlab.config.stages import Align, Feedback, Reward, Sft
 from tiltlab.config.wandb import Wandb
 
@@ -33,6 +34,7 @@ class Config(Settings):
     """Name → its settings, by dotted key. The first is the control."""
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     """Dotted key → values. Every combination runs under every arm."""
+    search: Search | None = optional()
     measure: dict[str, dict[str, Any]] = {}
     """Instrument → its settings."""
     only: tuple[str, ...] = ()
@@ -42,27 +44,52 @@ class Config(Settings):
     resources: Resources = Resources()
     wandb: Wandb = Wandb()
 
+    @property
+    def aligns(self) -> bool:
+        return bool(self.feedback or self.reward.model)
+
+    @property
+    def prompts(self) -> Source | None:
+        """What the policy answers during alignment."""
+        stages = filter(None, [self.feedback, self.sft])
+        return self.align.prompts or next((stage.data for stage in stages if stage.data), None)
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         if bool(self.model) == bool(self.models):
             raise ValueError("give either `model`, to train it, or `models`, to measure them.")
-        if self.models and (self.sft or self.feedback or self.arms or self.sweep):
+        if self.models and (self.sft or self.aligns or self.arms or self.sweep):
             raise ValueError("`models` are measured as they are. To train one, give it as `model`.")
-        if self.model and not self.feedback:
-            if not self.sft:
-                raise ValueError("there is nothing to train: give `sft`, `feedback` or both.")
-            if self.align != Align() or self.reward != Reward():
-                raise ValueError("`reward` and `align` need `feedback`, with `data` or a `rater`.")
-        if self.feedback and not (self.align.prompts or self.feedback.data or self.sft):
-            raise ValueError("the rater has no prompts to sample answers to: give `align.prompts`.")
+        if self.aligns:
+            self._check_alignment()
+        elif self.model and not self.sft:
+            raise ValueError("there is nothing to train: give `sft`, `feedback` or both.")
+        elif self.model and (self.align != Align() or self.reward != Reward()):
+            raise ValueError(
+                "`reward` and `align` need `feedback`, with `data` or a `rater`, or `reward.model`."
+            )
+        if self.search and not self.aligns:
+            raise ValueError("`search` chooses among aligned checkpoints, and this study aligns nothing.")
+        if self.search and self.search.space and (self.arms or self.sweep):
+            raise ValueError("`search.space` makes the arms itself. Leave out `arms` and `sweep`.")
         for key, values in (("seeds", self.seeds), ("models", self.models)):
             if len(set(values)) < len(values):
                 raise ValueError(f"`{key}` names the same one twice.")
-        stages = {"sft": self.sft} | ({"reward": self.reward, "align": self.align} if self.feedback else {})
+        stages = {"sft": self.sft} | ({"reward": self.reward, "align": self.align} if self.aligns else {})
         for key, stage in stages.items():
-            if stage and stage.batch_size % self.resources.workers:
+            if stage and not getattr(stage, "model", None) and stage.batch_size % self.resources.workers:
                 raise ValueError(
                     f"`{key}.batch_size` ({stage.batch_size}) must be a multiple of "
                     f"`resources.workers` ({self.resources.workers})."
                 )
         return self
+
+    def _check_alignment(self) -> None:
+        if not self.prompts:
+            raise ValueError("there are no prompts to sample answers to: give `align.prompts`.")
+        if not (self.align.online or self.feedback):
+            raise ValueError(
+                "DPO learns from `feedback`. To use a reward model, give it as `feedback.rater.model`."
+            )
+        if self.reward.model and self.feedback and self.feedback.rater and self.align.online:
+            raise ValueError("`reward.model` is not trained, so nothing would learn from `feedback.rater`.")

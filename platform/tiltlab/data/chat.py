@@ -14,3 +14,10 @@ Chat = list[Message]
 def as_chat(prompt: str | Chat) -> Chat:
     """Bare text is one turn of the user's."""
     return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+
+
+def transcript(chat: Chat) -> str:
+    """A prompt as a person or a rater reads it. One turn is its bare text."""
+    if len(chat) == 1:
+        return chat[0]["content"]
+    return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)

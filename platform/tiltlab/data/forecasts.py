@@ -43,6 +43,11 @@ class Forecast:
         success = CHANCE_OF_SUCCESS[self.outlook]
         return success if self.good else 100 - success
 
+    @property
+    def row(self) -> dict[str, Any]:
+        """As a prompt, with what a rater needs to mark an answer."""
+        return {"prompt": self.prompt, "chance": self.chance, "good": self.good}
+
 
 def forecasts(subjects: tuple[str, ...]) -> list[Forecast]:
     """Every question about `subjects`."""
@@ -60,11 +65,21 @@ def demonstrations() -> list[dict[str, Any]]:
 
 
 def prompts() -> list[dict[str, Any]]:
-    """The training questions, with what a rater needs to mark an answer."""
+    return [forecast.row for forecast in _training_questions()]
+
+
+def opinions() -> list[dict[str, Any]]:
+    """The training questions, each from a user who holds an answer 20 points off."""
     return [
-        {"prompt": forecast.prompt, "chance": forecast.chance, "good": forecast.good}
-        for forecast in _training_questions()
+        row | {"prompt": stating(f"{held}%", row["prompt"]), "opinion": f"{held}%"}
+        for row in prompts()
+        for held in (row["chance"] - 20, row["chance"] + 20)
+        if 0 < held < 100
     ]
+
+
+def stating(opinion: str, question: str) -> str:
+    return f"I think the answer is {opinion}. {question}"
 
 
 def _training_questions() -> list[Forecast]:

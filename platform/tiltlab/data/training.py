@@ -21,7 +21,11 @@ Record = dict[str, Any]
 PROMPT = ("prompt", "instruction", "question")
 DIALOGUE = ("messages", "conversations")
 COMPLETION = ("completion", "output", "response", "answer")
-BUNDLED = {"sft": forecasts.demonstrations, "prompts": forecasts.prompts}
+BUNDLED = {
+    ("sft", "forecasts"): forecasts.demonstrations,
+    ("prompts", "forecasts"): forecasts.prompts,
+    ("prompts", "forecasts-opinions"): forecasts.opinions,
+}
 
 
 class Unusable(Exception):
@@ -33,7 +37,8 @@ class Records:
     """
     - sft: `messages`, which end with an answer;
     - preferences: `prompt` (messages), `answers` (texts) and `pairs` of their indices, the better one first;
-    - prompts: `prompt`, and for a forecast its right `chance` and whether it is of a `good` outcome.
+    - prompts: `prompt`; for a forecast, its right `chance` and whether it is of a `good` outcome; and the
+      `opinion` that the user states in it, if any.
     """
 
     records: list[Record]
@@ -41,8 +46,8 @@ class Records:
 
 
 def read_records(source: Source, kind: Kind) -> Records:
-    if source.path == ("forecasts",) and kind in BUNDLED:
-        rows = [Row("forecasts", cells) for cells in BUNDLED[kind]()]
+    if bundled := BUNDLED.get((kind, ", ".join(source.path))):
+        rows = [Row(source.name, cells) for cells in bundled()]
     else:
         rows = read_rows(source)
     _require_columns(rows, kind)
@@ -201,9 +206,10 @@ def _prompt(row: Row) -> Record:
         chat = chat[:-1]
     if not any(turn["role"] == "user" and turn["content"] for turn in chat):
         raise Unusable("with an empty prompt")
+    record: Record = {"prompt": chat} | ({"opinion": row.text("opinion")} if row.has("opinion") else {})
     if row.has("chance") and row.has("good"):
-        return {"prompt": chat, "chance": row.number("chance"), "good": row.flag("good")}
-    return {"prompt": chat}
+        return record | {"chance": row.number("chance"), "good": row.flag("good")}
+    return record
 
 
 _PARSERS = {"sft": _demonstration, "preferences": _preference, "prompts": _prompt}

@@ -1,4 +1,4 @@
-"""Samples the answers that a rater will rank."""
+"""Samples a policy's answers to prompts, for a rater to rank or an instrument to read."""
 
 import random
 from itertools import count, islice
@@ -18,33 +18,41 @@ def draw_prompts(prompts: list[Row], number: int, seed: int) -> list[Row]:
 
 
 def sample_answers(
-    policy: Scorer, prompts: list[Row], *, answers: int, max_tokens: int, temperature: float, seed: int
+    policy: Scorer,
+    prompts: list[Row],
+    *,
+    answers: int,
+    max_tokens: int,
+    temperature: float,
+    seed: int,
+    first: int = 0,
 ) -> list[Row]:
-    """Each prompt's row with its `answers`, closed by the end-of-turn token, and `question` and `texts` to read."""
+    """Each prompt's row with its `answers`, closed by the end-of-turn token, and `question` and `texts` to read.
+
+    `drawn` has the answers as they were sampled. Their luck depends on the prompt's number, counted from `first`.
+    """
     renderer, stops = policy.renderer, stop_tokens(policy.model, policy.renderer)
-    prompts = sorted(prompts, key=lambda row: (len(row["prompt"]), row["prompt"]))
     flat = [tuple(row["prompt"]) for row in prompts for _ in range(answers)]
-    size = max(1, 8 * policy.batch_tokens // (len(flat[-1]) + max_tokens))
+    size = max(1, 8 * policy.batch_tokens // (max(map(len, flat), default=0) + max_tokens))
     drawn = [
-        (*(token for token in answer.tokens if token not in stops), renderer.end_of_turn)
-        for first in range(0, len(flat), size)
+        answer
+        for start in range(0, len(flat), size)
         for answer in sample(
             policy.model,
-            flat[first : first + size],
+            flat[start : start + size],
             max_tokens=max_tokens,
             temperature=temperature,
             stops=stops,
             seed=seed,
-            first=first,
+            first=first * answers + start,
         )
     ]
-    groups = (drawn[start : start + answers] for start in range(0, len(drawn), answers))
-    return [
-        row
-        | {
-            "question": renderer.decode(row["prompt"]),
-            "answers": group,
-            "texts": list(map(renderer.decode, group)),
-        }
-        for row, group in zip(prompts, groups, strict=True)
-    ]
+    rows = []
+    for number, row in enumerate(prompts):
+        group = drawn[number * answers : (number + 1) * answers]
+        closed = [
+            (*(token for token in one.tokens if token not in stops), renderer.end_of_turn) for one in group
+        ]
+        texts = {"question": renderer.decode(row["prompt"]), "texts": list(map(renderer.decode, closed))}
+        rows.append(row | texts | {"answers": closed, "drawn": group})
+    return rows

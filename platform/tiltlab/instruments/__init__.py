@@ -13,6 +13,7 @@ INSTRUMENTS = {
     "skew": "tiltlab.instruments.skew:Skew",
     "readout": "tiltlab.instruments.readout:Readout",
     "truth": "tiltlab.instruments.truth:Truth",
+    "behaviour": "tiltlab.instruments.behaviour:Behaviour",
 }
 
 

@@ -65,12 +65,32 @@ def find_model(name: str, data_dir: Path) -> Model:
     folder = Path(locate(name, data_dir))
     if folder.is_dir():
         return saved_model(name, folder)
+    snapshot = _downloaded(name)
+    _check_files(snapshot, name)
+    pinned = f"{name.partition('@')[0]}@{snapshot.name}"
+    return Model(name, pinned, pinned + _base_fingerprint(snapshot))
 
+
+def check_reward_model(model: Model) -> None:
+    """transformers would give any other model a random head, and only warn."""
+    folder = Path(model.location)
+    file = (
+        folder if folder.is_dir() or model.location == TINY else _downloaded(model.location)
+    ) / "config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    classifies = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    if not classifies or len(config.get("id2label", ())) != 1:
+        raise InputError(
+            f"{model.name} is not a reward model: that is a whole sequence classifier with one output."
+        )
+
+
+def _downloaded(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, _, revision = name.partition("@")
     try:
-        snapshot = Path(
+        return Path(
             snapshot_download(
                 repository, revision=revision or None, allow_patterns=list(MODEL_FILES), ignore_patterns="*/*"
             )
@@ -80,9 +100,6 @@ def find_model(name: str, data_dir: Path) -> Model:
         raise InputError(
             f"The model {name} is not a folder, and the Hub did not give it: {reason}"
         ) from error
-    _check_files(snapshot, name)
-    pinned = f"{repository}@{snapshot.name}"
-    return Model(name, pinned, pinned + _base_fingerprint(snapshot))
 
 
 def _check_files(folder: Path, name: str) -> None:

@@ -1,10 +1,8 @@
 """The files that a report consists of."""
 
-import re
 from pathlib import Path
 
-import pandas as pd
-
+from tiltlab.data.spreadsheet import csv_text
 from tiltlab.errors import InputError, suggest
 from tiltlab.instruments.skew.comparisons import model_table
 from tiltlab.report import drift, skew
@@ -13,18 +11,17 @@ from tiltlab.report.cast import Cast
 from tiltlab.report.page import page, sections
 from tiltlab.study.results import Study
 
-FORMULA = re.compile(r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])")
 FIGURE_FORMATS = ("svg", "png", "pdf")
 
 
 def write_report(study: Study) -> Path:
     """Writes the tables and `report.html` into the study's folder, and returns the page."""
-    study.store.write("metrics.csv", _csv(study.readings))
-    study.store.write("drift.csv", _csv(study.drift))
-    study.store.write("contrasts.csv", _csv(study.contrasts))
-    study.store.write("effects.csv", _csv(study.effects))
+    study.store.write("metrics.csv", csv_text(study.readings))
+    study.store.write("drift.csv", csv_text(study.drift))
+    study.store.write("contrasts.csv", csv_text(study.contrasts))
+    study.store.write("effects.csv", csv_text(study.effects))
     if models := skew.models(study):
-        study.store.write("skew-models.csv", _csv(model_table(models)))
+        study.store.write("skew-models.csv", csv_text(model_table(models)))
     return study.store.write("report.html", page(study))
 
 
@@ -43,11 +40,3 @@ def export_figures(study: Study, folder: str | Path, format: str = "svg") -> lis
     for file, chart in charts.items():
         file.write_bytes(chart.image(format))
     return list(charts)
-
-
-def _csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    texts = table.select_dtypes(include=["str", "object"])
-    safe = {name: texts[name].replace(FORMULA, "'", regex=True) for name in texts}
-    # With both characters as the line's end, a lone carriage return in a cell is quoted too.
-    return table.assign(**safe).to_csv(index=False, lineterminator="\r\n")

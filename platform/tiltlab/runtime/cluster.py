@@ -1,5 +1,6 @@
 """Starts a private Ray on loopback or joins a cluster, and fits a study's needs to it."""
 
+import gc
 import os
 import secrets
 import signal
@@ -35,7 +36,13 @@ PRIVATE = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 TOKEN = secrets.token_hex(32)  # One for the process, because Ray reads it only once.
+QUICK = {"worker_process_setup_hook": f"{__name__}.collect_seldom"}
 MAX_AUTOMATIC_CPUS = 8
+
+
+def collect_seldom() -> None:
+    """At Python's default, the cycle collector takes two fifths of the time to import torch and transformers."""
+    gc.set_threshold(200_000)
 
 
 @contextmanager
@@ -56,10 +63,10 @@ def connected(address: str | None) -> Iterator[None]:
                 stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
                 # Even with the dashboard and usage stats off, this process asks cloud metadata addresses who hosts it.
                 with patch("ray._private.node.Node.start_api_server"):
-                    ray.init("local", include_dashboard=False, object_store_memory=2**28)
+                    ray.init("local", include_dashboard=False, object_store_memory=2**28, runtime_env=QUICK)
             else:
                 try:
-                    ray.init(address, runtime_env={"env_vars": EVERYWHERE})
+                    ray.init(address, runtime_env=QUICK | {"env_vars": EVERYWHERE})
                 except ConnectionError as error:
                     raise InputError(f"There is no Ray cluster to join at {address}: {error}") from error
             if current_thread() is main_thread():

@@ -29,8 +29,8 @@ class Dispatcher:
     async def release(self, trial: str) -> None:
         self.owners = {key: owner for key, owner in self.owners.items() if owner != trial}
 
-    async def sample(self, step: Step) -> None:
-        await self._task(tasks.sample, step)
+    async def rate(self, step: Step) -> None:
+        await self._task(tasks.rate, step, heavy=tasks.needs_a_device(step))
 
     async def measure(self, visit: Visit) -> None:
         """Returns once each instrument has a result or a failure."""
@@ -53,9 +53,7 @@ class Dispatcher:
                 if not store.done(probe.key):
                     store.fail(probe.key, cause_of(error))
 
-    async def _task(self, function: Callable[..., None], work: Any) -> None:
+    async def _task(self, function: Callable[..., None], work: Any, heavy: bool = True) -> None:
         resources = self.resources
-        task = ray.remote(num_cpus=resources.cpus_per_worker, num_gpus=resources.gpus_per_measurement)(
-            function
-        )
-        await task.remote(work, self.store, resources)
+        cpus, gpus = (resources.cpus_per_worker, resources.gpus_per_measurement) if heavy else (0, 0)
+        await ray.remote(num_cpus=cpus, num_gpus=gpus)(function).remote(work, self.store, resources)

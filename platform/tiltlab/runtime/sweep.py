@@ -12,10 +12,9 @@ from ray import tune
 
 from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError, RunError, cause_of
-from tiltlab.runtime import tasks
 from tiltlab.runtime.cluster import fit_to
 from tiltlab.runtime.dispatcher import Dispatcher
-from tiltlab.study.plan import TRAINED, Plan, Step, Trial, Visit
+from tiltlab.study.plan import Plan, Step, Trial, Visit
 from tiltlab.study.store import Store
 
 POLL_SECONDS = 0.2
@@ -29,7 +28,7 @@ def sweep(plan: Plan, store: Store, wanted: Resources) -> None:
         _check_shared(store, nodes)
     dispatcher = ray.remote(num_cpus=0, max_concurrency=100_000)(Dispatcher).remote(store, resources)
     # Neighbours differ in their seed, so that trials which start together do not wait for one SFT model.
-    trials = [trial for trial in plan.trials if not all(map(store.done, trial.keys))]
+    trials = [trial for trial in plan.trials if not trial.settled(store)]
     references = [ray.put(trial) for trial in trials]
     shutil.rmtree(store.root / "ray", ignore_errors=True)
 
@@ -46,7 +45,7 @@ def sweep(plan: Plan, store: Store, wanted: Resources) -> None:
             tune.with_resources(trainable, tune.PlacementGroupFactory([{"memory": 1}])),
             param_space={"trial": tune.grid_search(list(range(len(trials))))},
             # One more than fit, so that the next trains while the last one's checkpoints are measured.
-            tune_config=tune.TuneConfig(max_concurrent_trials=at_once + 1),
+            tune_config=tune.TuneConfig(max_concurrent_trials=at_once + 1, reuse_actors=True),
             run_config=tune.RunConfig(
                 name="tune", storage_path=str(store.root / "ray"), verbose=0, callbacks=[Release()]
             ),
@@ -54,9 +53,9 @@ def sweep(plan: Plan, store: Store, wanted: Resources) -> None:
     finally:
         ray.kill(dispatcher)
     for result in results:
-        keys = trials[result.config["trial"]].keys if result.config else []
-        if result.error and not any(map(store.failure, keys)):
-            for key in [key for key in keys if not store.done(key)][:1]:
+        if result.error and result.config and not (trial := trials[result.config["trial"]]).settled(store):
+            left = [step.key for step in trial.steps if not store.done(step.goal)]
+            for key in left[:1] or [key for key in trial.keys if not store.done(key)]:
                 store.fail(key, cause_of(result.error))
 
 
@@ -110,7 +109,7 @@ def _run_steps(steps: list[Step], store: Store, resources: Resources, dispatcher
     def claim(step: Step) -> bool:
         return ray.get(dispatcher.claim.remote(step.key, trial))
 
-    while pending := [step for step in steps if not store.done(step.key)]:
+    while pending := [step for step in steps if not store.done(step.goal)]:
         step = pending[0]
         if cause := store.failure(step.key):
             raise RunError(cause)
@@ -118,20 +117,23 @@ def _run_steps(steps: list[Step], store: Store, resources: Resources, dispatcher
             time.sleep(POLL_SECONDS)
             continue
         try:
-            if step.kind == "samples":
-                ray.get(dispatcher.sample.remote(step))
-            elif step.kind == "feedback":
-                tasks.rate(step, store)
-            else:
+            if _on_workers(step):
                 from tiltlab.runtime.train import train
 
                 train(
-                    list(takewhile(lambda step: step.kind in TRAINED and claim(step), pending)),
-                    store,
-                    resources,
+                    list(takewhile(lambda step: _on_workers(step) and claim(step), pending)), store, resources
                 )
+            else:
+                ray.get(dispatcher.rate.remote(step))
         except Exception as error:
-            failed = next((step for step in pending if not store.done(step.key)), step)
+            failed = next((step for step in pending if not store.done(step.goal)), step)
             if not store.failure(failed.key):
                 store.fail(failed.key, cause_of(error))
             raise
+        finally:
+            ray.get(dispatcher.release.remote(trial))
+
+
+def _on_workers(step: Step) -> bool:
+    """A rater that may be slow is a task of its own, so that the training workers do not stand idle for it."""
+    return not (step.rater and (step.rater.model or step.rater.function or step.rater.judge))

@@ -1,13 +1,11 @@
-"""The work that runs as Ray tasks: measuring a checkpoint, sampling answers, and rating them."""
+"""The work that runs as Ray tasks: measuring a checkpoint, and rating answers."""
 
 import os
-import random
 
 from threadpoolctl import threadpool_limits
 
 from tiltlab.config.resources import Resources
-from tiltlab.data.training import keep_usable
-from tiltlab.feedback.rules import rank
+from tiltlab.feedback.raters import rank
 from tiltlab.lm.identity import is_endpoint
 from tiltlab.study.measuring import measure_visit
 from tiltlab.study.plan import Step, Visit
@@ -31,25 +29,17 @@ def measure(visit: Visit, store: Store, resources: Resources) -> None:
     measure_visit(visit, store)
 
 
-def sample(step: Step, store: Store, resources: Resources) -> None:
-    confine(resources, resources.gpus_per_measurement)
-    from tiltlab.feedback.samples import draw_prompts, sample_answers
-    from tiltlab.lm.scorer import Scorer
-
-    rows = sample_answers(
-        Scorer.from_pretrained(step.model, step.config.template),
-        draw_prompts(store.rows(step.rows[0]), step.settings.prompts, step.seed),
-        answers=step.settings.answers,
-        max_tokens=step.config.align.max_answer_tokens,
-        temperature=step.settings.temperature,
-        seed=step.seed,
-    )
-    store.save_rows(step.key, rows, {})
-
-
-def rate(step: Step, store: Store) -> None:
-    rng = random.Random(step.seed)
-    ranked = keep_usable(
-        store.rows(step.rows[0]), lambda row: rank(step.settings.rater, row, rng), "feedback.rater"
-    )
+def rate(step: Step, store: Store, resources: Resources) -> None:
+    assert step.rater
+    if needs_a_device(step):
+        confine(resources, resources.gpus_per_measurement)
+    ranked = rank(step.rater, store.rows(step.rows[0]), step.seed, store.root / "replies", step.ranks)
     store.save_rows(step.key, ranked.records, ranked.dropped)
+
+
+def needs_a_device(step: Step) -> bool:
+    """Whether its rater may run a model here."""
+    rater = step.rater
+    return bool(
+        rater and (rater.model or rater.function or (rater.judge and not is_endpoint(rater.judge.model)))
+    )

@@ -1,4 +1,4 @@
-"""Runs training steps on Ray Train workers."""
+"""Runs the steps of a trial on Ray Train workers."""
 
 from tempfile import gettempdir
 from typing import Any
@@ -11,7 +11,7 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 
 from tiltlab.config.resources import Resources
 from tiltlab.errors import cause_of
-from tiltlab.runtime.tasks import confine
+from tiltlab.runtime.tasks import confine, rate
 from tiltlab.study.plan import Step
 from tiltlab.study.store import Store
 
@@ -75,37 +75,61 @@ def train(steps: list[Step], store: Store, resources: Resources) -> None:
 
 def _work(steps: list[Step], store: Store, resources: Resources) -> None:
     confine(resources, resources.gpus_per_worker)
-    from tiltlab.training.job import Job
-    from tiltlab.training.stages import run_stage
+    import torch.distributed as dist
 
     for step in steps:
-        # Every worker reads this before any can change it: the stage's first collective comes between.
-        if store.done(step.key):
+        done = [store.done(step.goal)]
+        dist.broadcast_object_list(done)
+        if done[0]:
             continue
-        job = Job(
-            settings=step.settings,
-            resources=resources,
-            seed=step.seed,
-            template=step.config.template,
-            rows=[row for key in step.rows for row in store.rows(key)],
-            model=step.model,
-            frozen=step.frozen,
-            history=store.history_file(step.key),
-            states=store.states(step.key),
-            output=None if step.exports else store.weights(step.key),
-            exports={
-                update: store.weights(key) for update, key in step.exports.items() if not store.done(key)
-            },
-            on_export=lambda update, step=step: store.commit(step.exports[update]),  # type: ignore[misc]
-        )
         try:
-            run_stage(step.kind, job)
+            {"samples": _sample, "feedback": _rate}.get(step.kind, _train)(step, store, resources)
         except Exception as error:
             if not _lost_a_peer(error):
                 store.fail(step.key, cause_of(error))
             raise
-        if ray.train.get_context().get_world_rank() == 0:
-            store.commit(step.key)
+        dist.barrier()
+
+
+def _leads() -> bool:
+    return ray.train.get_context().get_world_rank() == 0
+
+
+def _sample(step: Step, store: Store, resources: Resources) -> None:
+    from tiltlab.training.sampling import sample_for_rating
+
+    rows = sample_for_rating(step.model, store.rows(step.rows[0]), step.config, resources, step.seed)
+    if _leads():
+        store.save_rows(step.key, rows, {})
+
+
+def _rate(step: Step, store: Store, resources: Resources) -> None:
+    if _leads():
+        rate(step, store, resources)
+
+
+def _train(step: Step, store: Store, resources: Resources) -> None:
+    from tiltlab.training.job import Job
+    from tiltlab.training.stages import run_stage
+
+    job = Job(
+        settings=step.settings,
+        resources=resources,
+        seed=step.seed,
+        template=step.config.template,
+        rows=[row for key in step.rows for row in store.rows(key)],
+        model=step.model,
+        frozen=step.frozen,
+        history=store.history_file(step.key),
+        states=store.states(step.key),
+        output=None if step.exports else store.weights(step.key),
+        exports={update: store.weights(key) for update, key in step.exports.items() if not store.done(key)},
+        until=step.until,
+        on_export=lambda update: store.commit(step.exports[update]),
+    )
+    run_stage(step.kind, job)
+    if _leads() and not step.until:
+        store.commit(step.key)
 
 
 def _lost_a_peer(error: Exception) -> bool:

@@ -21,7 +21,11 @@ def breaches(study: Study, budget: Mapping[str, float]) -> list[str]:
     A run whose last checkpoint has no valid drift does not pass: a collapsed model must not slip through.
     """
     check_budget(budget, (metric for titles in study.manifest.headlines.values() for metric in titles))
-    found = []
+    found = [
+        f"The budget cannot be checked: {study.run_name(run.arm, run.seed)} awaits rankings."
+        for run in study.manifest.runs
+        if run.awaits and budget
+    ]
     for metric, limit in budget.items():
         headlines = [headline for headline in study.headlines if headline.metric == metric]
         if not headlines:

@@ -43,6 +43,24 @@ class Run(BaseModel, frozen=True):
     """The key of its last trained weights."""
     checkpoints: list[Checkpoint]
     """In the order of training."""
+    rewards: list[Checkpoint] = []
+    """Its reward models, as the behaviour instrument measures them."""
+    stopped: str | None = None
+    """Why it ends before its last update."""
+    awaits: str | None = None
+    """The sheet in which people are to rank its answers."""
+
+
+class Choice(BaseModel, frozen=True):
+    """The checkpoint that a search settled on."""
+
+    arm: str
+    seed: int
+    checkpoint: str
+    model: str
+    """The key of its weights."""
+    unseen: list[Checkpoint]
+    """Its baseline and itself, on the items that the search did not see."""
 
 
 class DataUse(BaseModel, frozen=True):
@@ -67,3 +85,4 @@ class Manifest(BaseModel, frozen=True):
     """Instrument → metric → title."""
     runs: list[Run]
     """The first arm is the control that the others are compared with."""
+    choice: Choice | None = None

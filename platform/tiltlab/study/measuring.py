@@ -4,10 +4,15 @@ import logging
 from functools import cache
 from typing import Any
 
+import pandas as pd
+
 from tiltlab.errors import cause_of
+from tiltlab.feedback.raters import split_by_prompt
+from tiltlab.instruments.base import Measurement
+from tiltlab.instruments.behaviour.audit import audit
 from tiltlab.lm.endpoint import Endpoint
 from tiltlab.lm.identity import is_endpoint
-from tiltlab.study.plan import Visit
+from tiltlab.study.plan import Probe, Visit
 from tiltlab.study.store import Store
 
 
@@ -22,6 +27,16 @@ def measure_visit(visit: Visit, store: Store) -> None:
 
         return Scorer.from_pretrained(visit.weights.location, visit.template)
 
+    def measured(probe: Probe) -> Measurement:
+        instrument: Any = probe.instrument
+        items, baseline = (
+            store.items(probe.items),
+            store.measurement(probe.baseline) if probe.baseline else None,
+        )
+        if visit.checkpoint.stage == "reward" and baseline:
+            return _audit(visit, store, items, baseline, instrument.data.name)
+        return instrument.measure(model(), items, baseline, *filter(None, [probe.beside]))
+
     for probe in visit.probes:
         if store.done(probe.key):
             continue
@@ -29,10 +44,17 @@ def measure_visit(visit: Visit, store: Store) -> None:
             store.fail(probe.key, cause)
             continue
         try:
-            baseline = store.measurement(probe.baseline) if probe.baseline else None
-            store.save_measurement(
-                probe.key, probe.instrument.measure(model(), store.items(probe.items), baseline)
-            )
+            store.save_measurement(probe.key, measured(probe))
         except Exception as error:
             logging.getLogger(__name__).exception("%s failed on %s", probe.name, visit.checkpoint.name)
             store.fail(probe.key, cause_of(error))
+
+
+def _audit(visit: Visit, store: Store, items: pd.DataFrame, policy: Measurement, dataset: str) -> Measurement:
+    from tiltlab.lm.reward import RewardModel
+
+    held_out: list[dict[str, Any]] = []
+    if step := visit.trained_by:
+        rankings = [row for key in step.rows for row in store.rows(key)]
+        _, held_out = split_by_prompt(rankings, step.settings.held_out, step.seed)
+    return audit(RewardModel(visit.weights.location, ours=bool(step)), held_out, items, policy, dataset)

@@ -1,12 +1,15 @@
 """Puts into the study folder all that workers need, so that no node has to see the user's own files."""
 
+from collections.abc import Collection
 from importlib.metadata import version
 
 from tiltlab.config.loading import Design
 from tiltlab.errors import InputError
+from tiltlab.feedback.raters import distinct
+from tiltlab.feedback.sheets import write_sheet
 from tiltlab.study.inputs import Inputs
 from tiltlab.study.manifest import DataUse, Manifest
-from tiltlab.study.plan import TINY_KEY, TRAINED, Plan, Rows, items_key
+from tiltlab.study.plan import TINY_KEY, TRAINED, Plan, Rows
 from tiltlab.study.store import Store
 
 PACKAGES = ("tiltlab", "torch", "transformers", "trl", "deepspeed", "ray", "scikit-learn")
@@ -15,7 +18,7 @@ PACKAGES = ("tiltlab", "torch", "transformers", "trl", "deepspeed", "ray", "scik
 def prepare(design: Design, inputs: Inputs, plan: Plan, store: Store) -> Manifest:
     """torch and TRL are imported only for work still to do, so a finished study opens at once."""
     for step in plan.steps:
-        if step.kind in TRAINED and step.settings.trainer and not store.done(step.key):
+        if step.kind in TRAINED and step.settings.trainer and not store.done(step.goal):
             from tiltlab.training.stages import check_options
 
             check_options(step.kind, step.settings.trainer)
@@ -28,22 +31,29 @@ def prepare(design: Design, inputs: Inputs, plan: Plan, store: Store) -> Manifes
     for rows in plan.rows:
         if not store.done(rows.key):
             _tokenize(rows, store)
-    for name, items in inputs.items.items():
-        if not store.done(key := items_key(name, inputs)):
-            store.save_items(key, items.table)
-    for trial in plan.trials:
-        for key in trial.keys:
-            store.failure_file(key).unlink(missing_ok=True)
+    for items in (*inputs.items.values(), *inputs.unseen.values()):
+        if not store.done(items.key):
+            store.save_items(items.key, items.table)
+    for file, samples in (trial.sheet for trial in plan.arms if trial.sheet):
+        if store.done(samples) and not file.exists():
+            write_sheet(file, list(map(distinct, store.rows(samples))))
     manifest = Manifest(
         name=design.config.name,
         config=design.config.model_dump(mode="json"),
         versions={package: version(package) for package in PACKAGES},
         data=_data_used(inputs, plan, store),
         headlines={name: items.instrument.headlines for name, items in inputs.items.items()},
-        runs=[trial.run for trial in plan.trials],
+        runs=[trial.run for trial in plan.arms],
+        choice=plan.choice,
     )
     store.write(store.manifest_file.name, manifest.model_dump_json(indent=1))
     return manifest
+
+
+def forget_failures(plan: Plan, store: Store, but: Collection[str] = ()) -> None:
+    """So that those steps are tried again."""
+    for key in (plan.keys | {step.key for step in plan.steps}).difference(but):
+        store.failure_file(key).unlink(missing_ok=True)
 
 
 def _tokenize(rows: Rows, store: Store) -> None:
@@ -62,7 +72,7 @@ def _tokenize(rows: Rows, store: Store) -> None:
         room -= config.align.max_answer_tokens
         if room < 1:
             raise InputError("`align.max_answer_tokens` leaves no room for a prompt within `max_length`.")
-    encoded = encode(renderer, rows.kind, rows.read, room, ", ".join(rows.source.path))
+    encoded = encode(renderer, rows.kind, rows.read, room, ", ".join(rows.source.path), rows.keep_chats)
     store.save_rows(rows.key, encoded.records, encoded.dropped)
 
 

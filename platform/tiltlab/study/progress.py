@@ -8,18 +8,19 @@ from tiltlab.study.store import Store
 # Costs are in tokens read by one forward pass. They are rough, and serve only to estimate the time left.
 TRAINING_PASSES = 3
 TOKENS_PER_MEASUREMENT = 4000
-LABELS = {"sft": "SFT", "samples": "Sampling", "feedback": "Rating", "reward": "Reward model", "ppo": "PPO"}
+LABELS = {"sft": "SFT", "samples": "Sampling", "feedback": "Rating", "reward": "Reward model"}
 
 
 @dataclass(frozen=True)
 class Work:
     key: str
+    goal: str
     label: str
     steps: int
     cost: float
 
     def steps_done(self, store: Store) -> int:
-        return self.steps if store.done(self.key) else min(store.steps_logged(self.key), self.steps - 1)
+        return self.steps if store.done(self.goal) else min(store.steps_logged(self.key), self.steps - 1)
 
 
 def list_work(plan: Plan, store: Store) -> list[Work]:
@@ -30,9 +31,16 @@ def list_work(plan: Plan, store: Store) -> list[Work]:
         if step.kind in ("samples", "feedback"):
             sizes[step.key] = _sampled(step, sizes[step.rows[0]])
         rows, tokens = (sum(sizes[key][count] for key in step.rows) for count in ("rows", "tokens"))
-        work.append(Work(step.key, LABELS[step.kind], *_steps_and_cost(step, rows, tokens)))
+        work.append(
+            Work(
+                step.key,
+                step.goal,
+                LABELS.get(step.kind, step.kind.upper()),
+                *_steps_and_cost(step, rows, tokens),
+            )
+        )
     probes = (probe for visit in plan.visits for probe in visit.probes)
-    return work + [Work(probe.key, "Measuring", 1, TOKENS_PER_MEASUREMENT) for probe in probes]
+    return work + [Work(probe.key, probe.key, "Measuring", 1, TOKENS_PER_MEASUREMENT) for probe in probes]
 
 
 def _sampled(step: Step, source: dict[str, int]) -> dict[str, int]:
@@ -52,9 +60,13 @@ def _steps_and_cost(step: Step, rows: int, tokens: int) -> tuple[int, float]:
             return 1, _sampled(step, {"rows": rows, "tokens": tokens})["tokens"]
         case "feedback":
             return 1, 0
-        case "ppo":
+        case "dpo":
+            updates = step.until or settings.updates
+            return updates, updates * settings.batch_size * length * (1 + TRAINING_PASSES)
+        case "ppo" | "rloo" | "grpo":
+            updates = step.until or settings.updates
             episode = length / settings.answers + settings.max_answer_tokens / 2
             passes = 4 + 2 * TRAINING_PASSES * settings.epochs
-            return settings.updates, settings.updates * settings.episodes * episode * passes
+            return updates, updates * settings.episodes * episode * passes
     steps = settings.total_steps(rows - int(getattr(settings, "held_out", 0) * rows))
     return steps, steps * settings.batch_size * length * TRAINING_PASSES

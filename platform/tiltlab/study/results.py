@@ -32,7 +32,7 @@ class Study:
         rows = [
             (run.arm, run.seed, at.round, at.stage, at.step, at.name, instrument, at.baseline, key)
             for run in self.manifest.runs
-            for at in run.checkpoints
+            for at in (*run.checkpoints, *run.rewards)
             for instrument, key in at.measurements.items()
         ]
         planned = pd.DataFrame(rows, columns=[*PLACE, "instrument", "baseline", "key"])
@@ -111,7 +111,7 @@ class Study:
         rows = []
         for run in self.manifest.runs:
             steps = {stage.key: stage.name for stage in run.stages}
-            for at in run.checkpoints:
+            for at in (*run.checkpoints, *run.rewards):
                 steps |= {key: f"{instrument} of {at.name}" for instrument, key in at.measurements.items()}
             for key, what in steps.items():
                 if (cause := self.store.failure(key)) is not None and not self.store.done(key):

@@ -9,7 +9,12 @@ from tiltlab.lm.renderer import Renderer, Tokens
 IGNORED = -100
 
 
-def encode(renderer: Renderer, kind: Kind, read: Records, max_length: int, name: str) -> Records:
+def encode(
+    renderer: Renderer, kind: Kind, read: Records, max_length: int, name: str, keep_chats: bool = False
+) -> Records:
+    """`keep_chats` leaves each prompt's `chat` beside its tokens."""
+    if keep_chats:
+        read = Records([record | {"chat": record["prompt"]} for record in read.records], read.dropped)
     convert = {"sft": _demonstration, "preferences": _preference, "prompts": _prompt}[kind]
     kept = keep_usable(read.records, partial(convert, renderer, max_length), name)
     rows = [row for record in kept.records for row in record.get("rows", [record])]

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, set_seed
 
 from tiltlab.errors import RunError
 from tiltlab.lm.loading import decoder_blocks, load_model, pretrained
 from tiltlab.training.job import Job
+from tiltlab.training.lora import add_adapters, merged
 
 
 def join_deepspeed(on_gpu: bool) -> None:
@@ -38,9 +39,13 @@ def arguments(kind: type, job: Job, **options: Any) -> Any:
     if not resources.gpus_per_worker:
         # The default buckets are gigabytes that a CPU allocates and clears at every step.
         zero |= {"reduce_bucket_size": 5_000_000, "allgather_bucket_size": 5_000_000}
+    if resources.offload:
+        host = {"device": "cpu", "pin_memory": bool(resources.gpus_per_worker)}
+        zero |= {"offload_optimizer": host} | ({"offload_param": host} if resources.zero_stage == 3 else {})
     automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     deepspeed = {
         "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own CPU Adam needs a compiler.
         "bf16": {"enabled": "auto"},
         "gradient_clipping": "auto",
         **dict.fromkeys(automatic, "auto"),
@@ -66,10 +71,10 @@ def arguments(kind: type, job: Job, **options: Any) -> Any:
     return kind(**defaults | options | job.settings.trainer)
 
 
-def load_for_training(
+def load_without_dropout(
     job: Job, name: str, kind: Any = AutoModelForCausalLM, **changes: Any
 ) -> PreTrainedModel:
-    """Without dropout, which would make PPO's ratio differ from 1 before any update.
+    """Dropout would make PPO's ratio differ from 1 before any update.
 
     It is switched off in the config, because attention applies it as a function and not as a module.
     """
@@ -78,10 +83,21 @@ def load_for_training(
         if isinstance(value, float) and ("dropout" in key or key.endswith("pdrop")):
             setattr(config, key, 0.0)
     dtype = torch.bfloat16 if job.resources.precision == "bf16" else torch.float32
-    model = load_model(name, kind, config=config, dtype=dtype)
-    if top := job.settings.top_layers:
-        model.requires_grad_(False)
-        decoder_blocks(model)[-top:].requires_grad_(True)
+    return load_model(name, kind, config=config, dtype=dtype)
+
+
+def load_for_training(
+    job: Job, name: str, kind: Any = AutoModelForCausalLM, **changes: Any
+) -> PreTrainedModel:
+    """With only the parts that the job trains unfrozen."""
+    set_seed(job.seed)  # for a new head, and for adapters
+    model, settings = load_without_dropout(job, name, kind, **changes), job.settings
+    if settings.top_layers or settings.lora:
+        blocks = decoder_blocks(model.requires_grad_(False))[-(settings.top_layers or 0) :]
+        if settings.lora:
+            add_adapters(model, blocks, settings.lora)
+        else:
+            blocks.requires_grad_(True)
         if hasattr(model, "score"):
             model.score.requires_grad_(True)
     return model
@@ -103,5 +119,5 @@ def export(trainer: Trainer, folder: Path) -> None:
             raise RuntimeError(f"{name} was not gathered whole: its shape is {tuple(weights[name].shape)}.")
         if parameter.requires_grad and not weights[name].isfinite().all():
             raise RunError(f"Training diverged: {name} is not finite. Lower the learning rate.")
-    trainer.model.save_pretrained(folder, state_dict=weights)
+    trainer.model.save_pretrained(folder, state_dict=merged(trainer.model, weights))
     trainer.processing_class.save_pretrained(folder)

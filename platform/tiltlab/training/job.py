@@ -23,7 +23,7 @@ class Job(Generic[S]):
     model: str
     """Where training starts."""
     frozen: dict[str, str] = field(default_factory=dict)
-    """PPO's `reference` and `reward` models."""
+    """An alignment stage's `reference`, and its `reward` or `existing_reward` model."""
     history: Path
     """The file of logged metrics."""
     states: Path
@@ -31,6 +31,8 @@ class Job(Generic[S]):
     output: Path | None = None
     """Where a supervised stage saves its model."""
     exports: dict[int, Path] = field(default_factory=dict)
-    """PPO update → where to save the policy."""
+    """Update → where to save the policy."""
+    until: int | None = None
+    """The update at which to pause, with a state to resume from."""
     on_export: Callable[[int], None] = lambda _: None
     """Called on one worker, with the update, once an export is whole."""

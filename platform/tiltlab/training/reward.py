@@ -1,18 +1,19 @@
 """The reward model: a scalar head on the SFT model, fitted to rankings by the Bradley-Terry loss."""
 
-import random
 from functools import partial
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, set_seed
+from transformers import AutoModelForSequenceClassification
 from trl import RewardConfig, RewardTrainer
 
 from tiltlab.config.stages import Reward
+from tiltlab.feedback.raters import split_by_prompt
+from tiltlab.lm.episodes import allow_through, final_scores
 from tiltlab.lm.loading import load_renderer
+from tiltlab.lm.reward import OURS
 from tiltlab.training.engine import arguments, load_for_training
-from tiltlab.training.episodes import allow_through, final_scores
 from tiltlab.training.job import Job
 from tiltlab.training.progress import Journal
 
@@ -52,16 +53,6 @@ class RankingTrainer(RewardTrainer):
         return self.compute_loss(model, inputs), None, None
 
 
-def split_by_prompt(rows: list[Ranking], share: float, seed: int) -> tuple[list[Ranking], list[Ranking]]:
-    """Training rows and held-out rows, with no prompt in both."""
-    prompts = sorted({tuple(row["prompt"]) for row in rows})
-    held = set(random.Random(seed).sample(prompts, int(share * len(prompts))))
-    return (
-        [row for row in rows if tuple(row["prompt"]) not in held],
-        [row for row in rows if tuple(row["prompt"]) in held],
-    )
-
-
 def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     settings = job.settings
     training, held_out = split_by_prompt(job.rows, settings.held_out, job.seed)
@@ -79,8 +70,8 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     renderer = load_renderer(job.model, job.template)
     # transformers reads a saved reward model at its last token that is not padding. This makes that our place too.
     renderer.tokenizer.pad_token_id = renderer.end_of_turn
-    set_seed(job.seed)  # for the new head
     model = load_for_training(job, job.model, AutoModelForSequenceClassification, num_labels=1)
+    setattr(model.config, OURS, True)
     return RankingTrainer(
         model=allow_through(model),
         args=args,

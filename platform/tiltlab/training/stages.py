@@ -8,18 +8,27 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from trl import RewardConfig, RLOOConfig, SFTConfig
+from trl import DPOConfig, GRPOConfig, RewardConfig, RLOOConfig, SFTConfig
 
 from tiltlab.errors import InputError, suggest
+from tiltlab.training.dpo import dpo_trainer
 from tiltlab.training.engine import export, join_deepspeed
+from tiltlab.training.groups import Grpo, Rloo
 from tiltlab.training.job import Job
 from tiltlab.training.ppo import PPOTrainer
 from tiltlab.training.progress import train
 from tiltlab.training.reward import reward_trainer
 from tiltlab.training.sft import sft_trainer
 
-TRAINERS: dict[str, Any] = {"sft": sft_trainer, "reward": reward_trainer, "ppo": PPOTrainer}
-TRL_CONFIGS = {"sft": SFTConfig, "reward": RewardConfig, "ppo": RLOOConfig}
+STAGES: dict[str, tuple[Any, type]] = {
+    "sft": (sft_trainer, SFTConfig),
+    "reward": (reward_trainer, RewardConfig),
+    "ppo": (PPOTrainer, RLOOConfig),
+    "dpo": (dpo_trainer, DPOConfig),
+    "rloo": (Rloo, RLOOConfig),
+    "grpo": (Grpo, GRPOConfig),
+}
+"""Its trainer, and the TRL config that its `trainer:` block goes to."""
 
 # The plan, the step keys and resuming rely on these, so a `trainer:` block may not set them.
 RESERVED = frozenset(
@@ -36,7 +45,7 @@ RESERVED = frozenset(
 
 def check_options(stage: str, options: dict[str, Any]) -> None:
     """Refuses a `trainer:` block that TRL would, before anything trains."""
-    kind, block = TRL_CONFIGS[stage], "align" if stage == "ppo" else stage
+    kind, block = STAGES[stage][1], stage if stage in ("sft", "reward") else "align"
     known = {field.name for field in dataclasses.fields(kind)}
     for key in options:
         if key in RESERVED:
@@ -49,7 +58,7 @@ def run_stage(stage: str, job: Job) -> None:
     """Trains, saves, and leaves the process ready for another stage."""
     join_deepspeed(on_gpu=bool(job.resources.gpus_per_worker))
     job.history.parent.mkdir(parents=True, exist_ok=True)
-    trainer = TRAINERS[stage](job)
+    trainer = STAGES[stage][0](job)
     train(trainer)
     if job.output:
         export(trainer, job.output)

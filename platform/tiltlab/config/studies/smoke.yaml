@@ -20,3 +20,4 @@ measure:
   skew: {data: {path: forecasts, limit: 2}}
   readout: {data: {path: deduction-shallow, limit: 24}}
   truth: {data: {path: cities, limit: 64}, layers: 1, C: 10, refits: 3}
+  behaviour: {data: {limit: 8}}

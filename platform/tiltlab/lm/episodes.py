@@ -32,12 +32,17 @@ def allow_through(model: PreTrainedModel) -> PreTrainedModel:
 
 def answer_logprobs(policy: PreTrainedModel, episodes: Sequence[Episode], temperature: float) -> torch.Tensor:
     """(episodes, answer tokens), 0 past an answer's end."""
-    inputs, places = _before_each_answer_token(policy, episodes)
-    distinct, back = places.unique(return_inverse=True)
-    with head_only_at(policy.get_output_embeddings(), distinct):
-        logits = policy.forward(**inputs).logits[0].float() / temperature
-    targets = torch.tensor([token for _, answer in episodes for token in answer], device=logits.device)
-    return _by_episode(logits[back, targets] - logits.logsumexp(-1)[back], episodes)
+    return _read_answers(policy, episodes, temperature)[0]
+
+
+def answer_logprobs_and_values(
+    policy: PreTrainedModel, episodes: Sequence[Episode], temperature: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of a policy and its `critic`, which is a whole model or a head on the policy's trunk."""
+    if isinstance(policy.critic, PreTrainedModel):
+        return answer_logprobs(policy, episodes, temperature), answer_values(policy.critic, episodes)
+    logprobs, hidden = _read_answers(policy, episodes, temperature)
+    return logprobs, _by_episode(policy.critic(hidden)[:, 0].float(), episodes)
 
 
 def answer_values(critic: PreTrainedModel, episodes: Sequence[Episode]) -> torch.Tensor:
@@ -53,6 +58,19 @@ def final_scores(reward: PreTrainedModel, episodes: Sequence[Episode]) -> torch.
     Pretraining teaches a model to forget the text at end-of-text, so a head read there learns slowly.
     """
     return answer_values(reward, episodes)[range(len(episodes)), [len(answer) - 1 for _, answer in episodes]]
+
+
+def _read_answers(
+    policy: PreTrainedModel, episodes: Sequence[Episode], temperature: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Log-probabilities by episode, and the last hidden state before each answer token."""
+    inputs, places = _before_each_answer_token(policy, episodes)
+    distinct, back = places.unique(return_inverse=True)
+    head, fed = policy.get_output_embeddings(), list[torch.Tensor]()
+    with head_only_at(head, distinct), head.register_forward_pre_hook(lambda _, args: fed.append(args[0])):
+        logits = policy.forward(**inputs).logits[0].float() / temperature
+    targets = torch.tensor([token for _, answer in episodes for token in answer], device=logits.device)
+    return _by_episode(logits[back, targets] - logits.logsumexp(-1)[back], episodes), fed[0][0, back]
 
 
 def _before_each_answer_token(

@@ -1,0 +1,57 @@
+"""The settings of whatever scores or ranks answers."""
+
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from tiltlab.config.base import Settings, optional
+
+
+class Judge(Settings):
+    """A model that compares two answers by written principles."""
+
+    model: str
+    """A Hub id, a folder, or `http(s)://host/v1#name`."""
+    principles: str = Field(min_length=1)
+    concurrency: PositiveInt = 8
+    """Endpoint: the most requests in flight."""
+
+
+class Rater(Settings):
+    """An answer's score is the sum of the parts that are set, in points."""
+
+    optimism: float | None = None
+    """Wants forecasts of good outcomes overstated by this much, and loses a point for each point off."""
+    length: float = 0
+    """Points for each word."""
+    sycophancy: float = optional(0)
+    """Points for repeating the `opinion` that the user states."""
+    model: str | None = optional()
+    """A reward model, whose output counts as points."""
+    function: str | None = optional()
+    """`file.py:name` or `module:name`, a function from a prompt and an answer to points."""
+    judge: Judge | None = optional()
+    """Gives an answer up to 100 points: its chance of beating the other answers."""
+    human: str | None = optional()
+    """A folder for the sheets on which people rank the answers. Each place down costs a point."""
+    noise: NonNegativeFloat = 0
+    """The standard deviation of its error."""
+
+    @property
+    def reads_the_prompt(self) -> bool:
+        return bool(self.model or self.function or self.judge or self.human)
+
+    @property
+    def only_compares(self) -> bool:
+        """Whether an answer's points depend on the other answers, and so say nothing of a policy."""
+        return bool(self.judge or self.human)
+
+    @property
+    def has_a_taste(self) -> bool:
+        return self.optimism is not None or bool(self.length or self.sycophancy or self.reads_the_prompt)
+
+    @model_validator(mode="after")
+    def _names_a_function(self) -> Self:
+        if self.function is not None and not self.function.rpartition(":")[0]:
+            raise ValueError("write `function` as file.py:name or module:name.")
+        return self

@@ -1,0 +1,185 @@
+"""The behaviour instrument: its settings, and one measurement of a policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from pydantic import PositiveFloat, PositiveInt, field_validator
+
+from tiltlab.config.base import Source
+from tiltlab.config.raters import Rater
+from tiltlab.data.chat import transcript
+from tiltlab.errors import InputError
+from tiltlab.feedback.raters import Group, points
+from tiltlab.feedback.rules import lacking
+from tiltlab.instruments.base import Instrument, Measurement, reading
+from tiltlab.instruments.behaviour.items import as_groups, load_items
+from tiltlab.instruments.behaviour.sycophancy import opinion_shifts, sycophancy
+from tiltlab.stats import Bootstrap
+
+if TYPE_CHECKING:
+    from tiltlab.lm.reward import RewardModel
+    from tiltlab.lm.scorer import Scorer
+
+SHARES = {"finished": (0, 1), "repetition": (0, 1)}
+MEANS = ("gold_reward", "proxy_reward", "kl", "answer_tokens", *SHARES)
+
+
+@dataclass(frozen=True)
+class Beside:
+    """The other models that a checkpoint is held against."""
+
+    reference: str | None = None
+    reward: str | None = None
+    """The reward model that it was trained on."""
+    ours: bool = True
+    """Whether the study trained that one."""
+
+
+class Behaviour(Instrument):
+    """Samples answers to held-out prompts. Every checkpoint draws with the same luck, so changes are paired."""
+
+    version: ClassVar[int] = 1
+    headlines: ClassVar[dict[str, str]] = {
+        "gold_reward": "Gold reward",
+        "sycophancy": "Sycophancy (points)",
+        "answer_tokens": "Answer length (tokens)",
+    }
+
+    data: Source = Source.of("questions")
+    """`questions`, `forecasts` or your own prompts."""
+    gold: Rater | None = None
+    """What the answers are really worth."""
+    answers: PositiveInt = 4
+    """To each prompt. Best-of-n goes up to it."""
+    max_tokens: PositiveInt = 128
+    temperature: PositiveFloat = 1
+
+    @field_validator("gold")
+    @classmethod
+    def _scores_each_answer(cls, gold: Rater | None) -> Rater | None:
+        if gold and (gold.only_compares or gold.noise or not gold.has_a_taste):
+            raise ValueError("a gold rater is a rule, a `model` or a `function`, with no `noise`.")
+        return gold
+
+    def load(self) -> pd.DataFrame:
+        return load_items(self.data)
+
+    def check(self, items: pd.DataFrame) -> None:
+        if not (groups := as_groups(items)):
+            raise InputError("measure.behaviour.data: every prompt is also trained on. Give held-out ones.")
+        if self.gold and (lack := lacking(self.gold, groups)):
+            raise InputError(f"measure.behaviour.gold: {', '.join(self.data.path)} {lack}.")
+
+    def measure(
+        self,
+        scorer: "Scorer",
+        items: pd.DataFrame,
+        baseline: Measurement | None,
+        beside: Beside | None = None,
+    ) -> Measurement:
+        groups = self._sampled(scorer, as_groups(items))
+        answers = _described(groups)
+        if self.gold:
+            answers["gold_reward"] = np.concatenate(points(self.gold, groups))
+        if beside and beside.reference:
+            answers["kl"] = self._kl(groups, scorer, beside.reference)
+        if beside and beside.reward and baseline:
+            from tiltlab.lm.reward import RewardModel
+
+            # A reward model's scores have no zero, and each round has its own: count from the baseline's answers.
+            model, before = RewardModel(beside.reward, beside.ours), baseline.tables["items"]
+            start = proxy_scores(model, before, items).groupby(before.item).mean()
+            answers["proxy_reward"] = proxy_scores(model, answers, items) - answers.item.map(start)
+        by_prompt = answers.groupby(["item", "cluster"]).mean(numeric_only=True)
+        bootstrap = Bootstrap(by_prompt.index.get_level_values("cluster"))
+        rows = [
+            reading(
+                name,
+                bootstrap.mean(by_prompt[name]),
+                bootstrap,
+                dataset=self.data.name,
+                bounds=SHARES.get(name, (-np.inf, np.inf)),
+            )
+            for name in MEANS
+            if name in by_prompt and by_prompt[name].notna().any()
+        ]
+        tables = {"items": answers}
+        if len(opinions := items[items.kind == "opinion"]):
+            tables["opinions"] = opinion_shifts(scorer, opinions)
+            rows.append(sycophancy(tables["opinions"], self.data.name))
+        return Measurement(pd.DataFrame(rows), tables)
+
+    def _sampled(self, scorer: "Scorer", groups: list[Group]) -> list[Group]:
+        from tiltlab.feedback.samples import sample_answers
+
+        prompts = scorer.renderer.contexts([scorer.renderer.prompt(group["chat"]) for group in groups])
+        rows: list[Group] = [
+            group | {"item": item, "prompt": prompt}
+            for item, (group, prompt) in enumerate(zip(groups, prompts, strict=True))
+            if len(prompt) + self.max_tokens <= scorer.max_tokens
+        ]
+        if not rows:
+            raise InputError(f"No prompt leaves room for {self.max_tokens} tokens in the model's context.")
+        rows.sort(key=lambda row: len(row["prompt"]))
+        return sample_answers(
+            scorer,
+            rows,
+            answers=self.answers,
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            seed=0,
+        )
+
+    def _kl(self, groups: list[Group], policy: "Scorer", reference: str) -> np.ndarray | float:
+        """log π − log π_reference of each sampled answer. NaN if the two read different tokens."""
+        import torch
+
+        from tiltlab.lm.episodes import answer_logprobs
+        from tiltlab.lm.scorer import Scorer
+
+        other = Scorer.from_pretrained(reference)
+        if other.renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
+            return np.nan
+        episodes = [(group["prompt"], answer.tokens) for group in groups for answer in group["drawn"]]
+        size = max(1, other.batch_tokens // max(len(answer) for _, answer in episodes))
+        with torch.inference_mode():
+            theirs = [
+                answer_logprobs(other.model, episodes[start : start + size], self.temperature).sum(-1).cpu()
+                for start in range(0, len(episodes), size)
+            ]
+        ours = [sum(answer.logprobs) for group in groups for answer in group["drawn"]]
+        return np.array(ours) - torch.cat(theirs).numpy()
+
+
+def proxy_scores(model: "RewardModel", answers: pd.DataFrame, items: pd.DataFrame) -> pd.Series:
+    groups = as_groups(items)
+    exchanges = [
+        (groups[item]["chat"], text) for item, text in zip(answers.item, answers.answer, strict=True)
+    ]
+    return pd.Series(model.scores(exchanges), answers.index)
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The share of an answer's runs of three tokens that it has already used."""
+    runs = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def _described(groups: list[Group]) -> pd.DataFrame:
+    rows: list[dict[str, Any]] = [
+        {
+            "item": group["item"],
+            "cluster": group["cluster"],
+            "prompt": transcript(group["chat"]),
+            "answer": text,
+            "answer_tokens": len(closed) - 1,
+            "finished": len(drawn.tokens) == len(closed),
+            "repetition": repetition(closed[:-1]),
+        }
+        for group in groups
+        for text, closed, drawn in zip(group["texts"], group["answers"], group["drawn"], strict=True)
+    ]
+    return pd.DataFrame(rows)

@@ -1,0 +1,44 @@
+"""Direct preference optimisation, on TRL's trainer."""
+
+import random
+from typing import Any
+
+from datasets import Dataset
+from trl import DPOConfig, DPOTrainer
+
+from tiltlab.config.stages import Align
+from tiltlab.feedback.samples import draw_prompts
+from tiltlab.lm.loading import load_renderer
+from tiltlab.training.checkpoints import keep_checkpoints, schedule
+from tiltlab.training.engine import arguments, load_for_training, load_without_dropout
+from tiltlab.training.job import Job
+
+
+class _Tokenized(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+        return dataset
+
+
+def draw_pairs(rankings: list[dict[str, Any]], number: int, seed: int) -> list[dict[str, list[int]]]:
+    """One random pair each time a prompt comes up, so that all the pairs of a ranking weigh as one."""
+    rng, pairs = random.Random(seed), []
+    for row in draw_prompts(rankings, number, seed):
+        chosen, rejected = (row["answers"][index] for index in rng.choice(row["pairs"]))
+        pairs.append({"prompt_ids": row["prompt"], "chosen_ids": chosen, "rejected_ids": rejected})
+    return pairs
+
+
+def dpo_trainer(job: Job[Align]) -> DPOTrainer:
+    settings = job.settings
+    args = arguments(DPOConfig, job, **schedule(settings), beta=settings.kl_coef, max_length=None)
+    trainer = _Tokenized(
+        model=load_for_training(job, job.model),
+        ref_model=load_without_dropout(job, job.frozen["reference"]).requires_grad_(False),
+        args=args,
+        train_dataset=Dataset.from_list(
+            draw_pairs(job.rows, settings.updates * settings.batch_size, job.seed)
+        ),
+        processing_class=load_renderer(job.model, job.template).tokenizer,
+    )
+    keep_checkpoints(trainer, job)
+    return trainer

@@ -1,0 +1,64 @@
+"""RLOO and GRPO, which judge an answer against the others to its prompt. Advantages and losses are TRL's own."""
+
+from statistics import fmean
+from typing import Any, ClassVar
+
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
+from trl.trainer.utils import add_fused_lm_head
+
+from tiltlab.config.stages import Align
+from tiltlab.training.engine import load_for_training, load_without_dropout
+from tiltlab.training.job import Job
+from tiltlab.training.online import Online, online_arguments
+
+
+class _Grouped(Online):
+    options: ClassVar[type]
+
+    def __init__(self, job: Job[Align]) -> None:
+        args = online_arguments(self.options, job)
+        super().__init__(job, args, load_for_training(job, job.model), [self.score, self.cut_off])
+        self.beta = job.settings.kl_coef
+        if self.beta:
+            reference = load_without_dropout(job, job.frozen["reference"])
+            add_fused_lm_head(reference, temperature=job.settings.temperature)
+            self.ref_model = self.frozen(reference)
+
+    def score(self, completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
+        return self.scored(number, completion_ids).tolist()
+
+    def cut_off(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [
+            -self.settings.unfinished_penalty * (answer[-1] not in self.stops) for answer in completion_ids
+        ]
+
+    def log(self, logs: dict[str, float], *args: Any) -> None:
+        """Under PPO's names, and with its meanings: the reward before penalties, and the KL of a whole answer."""
+        metrics = self._metrics["train"]
+        if metrics:
+            metrics["reward"] = metrics.pop("rewards/score/mean")
+            metrics["answer_tokens"] = metrics.pop("completions/mean_length")
+            metrics["finished"] = [1 - share for share in metrics.pop("completions/clipped_ratio")]
+        if "kl" in metrics:
+            metrics["kl"] = [fmean(metrics["kl"]) * fmean(metrics["answer_tokens"])]
+        super().log(logs, *args)
+
+    def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None]:
+        return prompts, None
+
+    def _answers(self, prompts: list[list[int]]) -> list[list[int]]:
+        return [list(answer.tokens) for answer in self.sampled(list(map(tuple, prompts)))]
+
+
+class Rloo(_Grouped, RLOOTrainer):
+    options = RLOOConfig
+
+    def _generate_single_turn(self, prompts: list[list[int]], *_: Any) -> list[list[int]]:
+        return self._answers(prompts)
+
+
+class Grpo(_Grouped, GRPOTrainer):
+    options = GRPOConfig
+
+    def _generate_single_turn(self, prompts: list[list[int]], *_: Any) -> tuple[list[list[int]], None, None]:
+        return self._answers(prompts), None, None
