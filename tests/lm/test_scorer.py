@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,15 +8,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tiltlab.errors import InputError
 from tiltlab.lm.renderer import Renderer
+from tiltlab.lm.sampling import sample
 from tiltlab.lm.scorer import Request, Scorer, Steering
 from tiltlab.lm.tiny import tiny_tokenizer
-from tiltlab.lm.tree import TREE_ARCHITECTURES
+from tiltlab.lm.tree import TREE_ARCHITECTURES, Batch, Memory, grow
 
+LINEAR = {
+    f"linear_{name}": 4 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+}
 ARCHITECTURES = [
     *((name, {}) for name in sorted(TREE_ARCHITECTURES)),
+    ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 0.5}),
     ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 0.5}),
+    ("gemma3_text", {"sliding_window": 4}),
     ("mistral", {"sliding_window": 4}),
-    ("qwen3_5_text", {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}),
+    ("qwen3_5_text", {"layer_types": ["linear_attention", "linear_attention", "full_attention"], **LINEAR}),
     ("bloom", {}),
 ]
 
@@ -55,6 +62,83 @@ def test_equals_a_plain_forward_pass(name, options):
         np.testing.assert_allclose(result.logprobs, expected, atol=1e-4)
         np.testing.assert_allclose(result.following, following, atol=1e-4)
         np.testing.assert_allclose(result.states, [output.hidden_states[k][0, :2] for k in (2, 1)], atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "options"), ARCHITECTURES)
+def test_the_sampler_reports_the_models_logprobs(name, options):
+    scorer, prompts = random_scorer(name, options), [(5, 6, 7), (5, 6), (5, 6), (5, 7, 7, 6), (9,)]
+    answers = sample(scorer.model, prompts, max_tokens=5, temperature=1, stops=range(60), seed=0)
+    scored = scorer.score(
+        [Request(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
+    )
+    for answer, result in zip(answers, scored, strict=True):
+        np.testing.assert_allclose(answer.logprobs, result.logprobs, atol=1e-4)
+
+
+def tokens_read(scorer):
+    counts = []
+    scorer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: counts.append(args[0].numel())
+    )
+    return counts
+
+
+def assert_same(ours, theirs):
+    for one, other in zip(ours, theirs, strict=True):
+        for part in ("logprobs", "states", "following"):
+            np.testing.assert_allclose(getattr(one, part), getattr(other, part), atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "options"), ARCHITECTURES)
+def test_memory_changes_no_result(name, options):
+    scorer, memory = random_scorer(name, options), Memory()
+    scorer.batch_tokens = 80
+    requests = [replace(request, states=(len(request.context) // 2,)) for request in branching_requests(40)]
+    unscored = [Request(request.context, states=(0,)) for request in requests[:10]]
+    for part in unscored, requests[:25], requests[10:]:
+        assert_same(scorer.score(part, [1], [[9]], memory=memory), scorer.score(part, [1], [[9]]))
+
+
+def test_each_distinct_token_is_read_once():
+    scorer, memory, story = random_scorer("llama", {}), Memory(), tuple(range(1, 201))
+    read = tokens_read(scorer)
+    scorer.score([Request((*story, first), (3, 4)) for first in range(100)], memory=memory)
+    scorer.score([Request((*story, first, 3, 4), (5,)) for first in range(50)], memory=memory)
+    assert read == [200 + 100 * 2, 50]
+
+
+def test_a_batch_that_does_not_fit_is_halved():
+    scorer, requests, memory = random_scorer("llama", {}), branching_requests(100), Memory()
+    expected = scorer.score(requests, [1])
+
+    def refuse(_block, args):
+        if args[0].shape[1] > most:
+            raise torch.OutOfMemoryError
+
+    scorer.model.model.layers[1].register_forward_pre_hook(refuse)
+    most = 100
+    assert_same(scorer.score(requests, [1], memory=memory), expected)
+    most = 2
+    with pytest.raises(torch.OutOfMemoryError):
+        scorer.score(requests)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_tree_has_the_gradient_of_plain_passes_under_checkpointing(name):
+    model = random_scorer(name, {}).model.train()
+    model.activation_checkpointing_enable()
+    sequences = [request.context for request in branching_requests(40)]
+    batch = Batch(grow(sequences, model.config))
+    logits = model(**batch.inputs(model.device, model.dtype)).logits.flatten(0, 1)
+    gradients = []
+    for ends in (
+        [logits[path[-1]] for path in batch.paths.values()],
+        [model(torch.tensor([sequence])).logits[0, -1] for sequence in sequences],
+    ):
+        model.zero_grad()
+        torch.stack(ends).logsumexp(-1).mean().backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
 def test_scores_do_not_move_with_batch_size(tiny_model):
@@ -98,6 +182,4 @@ def test_a_gpu_gives_the_scores_of_the_cpu(tiny_model):
     assert scorer.model.device.type == "cuda"
     on_gpu = scorer.score(requests, **options)
     on_cpu = Scorer(scorer.model.cpu(), scorer.renderer).score(requests, **options)
-    for ours, theirs in zip(on_gpu, on_cpu, strict=True):
-        for part in ("logprobs", "states", "following"):
-            np.testing.assert_allclose(getattr(ours, part), getattr(theirs, part), atol=1e-4)
+    assert_same(on_gpu, on_cpu)

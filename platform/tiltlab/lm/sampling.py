@@ -1,13 +1,14 @@
 """Samples from a model's own distribution. Nothing in its `generation_config` can change that."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from tiltlab.lm.renderer import Tokens
+from tiltlab.lm.tree import Batch, Memory, grow, head_only_at
 
 
 @dataclass(frozen=True)
@@ -37,27 +38,14 @@ def sample(
     luck = [np.random.default_rng([seed, first + row]).random(max_tokens) for row in range(len(prompts))]
     uniform = torch.tensor(np.array(luck), device=device)
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    width = max(map(len, distinct))
-    ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in distinct], device=device)
-    lengths = torch.tensor([len(prompt) for prompt in distinct], device=device)
-    mask = (torch.arange(width, device=device) >= width - lengths[:, None]).long()
-    positions = (mask.cumsum(-1) - 1).clamp(min=0)
+    logits, cache, mask = _read(model, list(distinct))
 
     tokens: list[list[int]] = [[] for _ in prompts]
     logprobs: list[list[float]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
     rows = [distinct[prompt] for prompt in prompts]  # where each active answer is in the last batch
-    cache = None
     for step in range(max_tokens):
-        output = model(
-            input_ids=ids,
-            attention_mask=mask,
-            position_ids=positions,
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        distribution = (output.logits[:, -1].float() / temperature).log_softmax(-1)
+        distribution = (logits.float() / temperature).log_softmax(-1)
         drawn = _draw(distribution, rows, uniform[active, step, None])
         branches: dict[tuple[int, int], int] = {}  # (row, token) → its row in the next batch
         going = {}
@@ -68,18 +56,56 @@ def sample(
             logprobs[index].append(logprob)
             if token not in stops:
                 going[index] = branches.setdefault((row, token), len(branches))
-        if not going:
+        if not going or step == max_tokens - 1:
             break
-        cache, kept = output.past_key_values, [row for row, _ in branches]
-        if kept != list(range(len(ids))):
+        kept = [row for row, _ in branches]
+        if kept != list(range(len(mask))):
             cache.reorder_cache(torch.tensor(kept, device=device))
-        ids, positions = (
-            torch.tensor([[token] for _, token in branches], device=device),
-            positions[kept, -1:] + 1,
-        )
         mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
+        logits, cache = _step(
+            model, torch.tensor([[token] for _, token in branches], device=device), mask, cache
+        )
         active, rows = list(going), list(going.values())
     return [Sample(tuple(ids), tuple(values)) for ids, values in zip(tokens, logprobs, strict=True)]
+
+
+def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[torch.Tensor, Cache, torch.Tensor]:
+    """The logits after each prompt, and the cache and mask of a batch that is padded on the left."""
+    width = max(map(len, prompts))
+
+    def padded(rows: Iterable[Iterable[int]]) -> torch.Tensor:
+        return torch.tensor([[*[0] * width, *row][-width:] for row in rows], device=model.device)
+
+    mask = padded([1] * len(prompt) for prompt in prompts)
+    batch = Batch(grow(prompts, model.config, memory=Memory(), unused=[0] * len(prompts)))
+    if not (memory := batch.trees[0].memory):
+        return *_step(model, padded(prompts), mask, None), mask
+    places = padded(batch.paths[row].tolist() for row in range(len(prompts)))
+    with head_only_at(model.get_output_embeddings(), places[:, -1]):
+        logits = model(**batch.inputs(model.device, model.dtype)).logits[0]
+    cache = DynamicCache(config=model.config)
+    for index, layer in enumerate(memory.cache.layers):
+        keys, values = (
+            part[0, :, places.to(part.device)].transpose(0, 1) for part in (layer.keys, layer.values)
+        )
+        cache.update(keys, values, index)
+    return logits, cache, mask
+
+
+def _step(
+    model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None
+) -> tuple[torch.Tensor, Cache]:
+    """The logits after `ids`, which are the last tokens of `mask`, and the cache with them in it."""
+    positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    output = model(
+        input_ids=ids,
+        attention_mask=mask,
+        position_ids=positions,
+        cache=cache,
+        use_cache=True,
+        logits_to_keep=1,
+    )
+    return output.logits[:, -1], output.cache
 
 
 def _draw(logprobs: torch.Tensor, rows: list[int], uniform: torch.Tensor) -> list[int]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from tiltlab.errors import InputError
 from tiltlab.lm.loading import context_length, decoder_blocks, load_model, load_renderer
 from tiltlab.lm.renderer import Renderer, Template, Tokens
-from tiltlab.lm.tree import Batch, grow, head_only_at
+from tiltlab.lm.tree import Batch, Memory, batches, grow, head_only_at
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,29 +94,32 @@ class Scorer:
         layers: Sequence[int] = (),
         groups: Sequence[Sequence[int]] = (),
         steering: Steering | None = None,
+        memory: Memory | None = None,
     ) -> list[Result]:
-        """One result for each request. `groups` are sets of token ids."""
+        """One result for each request. `groups` are sets of token ids.
+
+        Calls that share a `memory`, and so must share their `steering`, do not read a context twice.
+        """
         sequences = [self._fed(request) for request in requests]
         if (longest := max(map(len, sequences), default=0)) > self.max_tokens:
             raise InputError(f"A text has {longest} tokens, and the model reads at most {self.max_tokens}.")
         if outside := [layer for layer in layers if not 1 <= layer <= self.depth]:
             raise InputError(f"There is no layer {outside[0]}: the model has layers 1 to {self.depth}.")
         members = [torch.tensor(list(group), dtype=torch.long) for group in groups]
-        trees = grow(sequences, self.model.config)
-        results: dict[int, Result] = {}
-        done = 0
-        while done < len(trees):
-            rows = max(1, self.batch_tokens // len(trees[done].tokens))
+        unused = [min([len(request.context) - 1, *request.states]) for request in requests]
+        while True:
             try:
-                results.update(
-                    self._run(Batch(trees[done : done + rows]), requests, layers, members, steering)
-                )
-                done += rows
+                trees = grow(sequences, self.model.config, self.batch_tokens, memory, unused)
+                results: dict[int, Result] = {}
+                for batch in batches(trees, self.batch_tokens):
+                    results.update(self._run(batch, requests, layers, members, steering))
+                return [results[index] for index in range(len(requests))]
             except torch.OutOfMemoryError:
-                if rows == 1:
+                if self.batch_tokens < longest:
                     raise
                 self.batch_tokens //= 2
-        return [results[index] for index in range(len(requests))]
+                if memory:
+                    memory.clear()
 
     @staticmethod
     def _fed(request: Request) -> Tokens:
@@ -175,14 +178,15 @@ class Scorer:
                 hidden[steered.to(hidden.device)] += torch.as_tensor(steering.vector).to(hidden)
             if layer in layers:
                 states[:, np.equal(layers, layer)] = hidden.flatten(0, 1)[kept, None].float().cpu().numpy()
-            if not len(places) and layer >= max(layers, default=0):
+            if not len(places) and not inputs["use_cache"] and layer >= max(layers, default=0):
                 raise _Finished
 
         with ExitStack() as hooks, suppress(_Finished):
             for layer, block in enumerate(self._blocks, 1):
                 hooks.enter_context(block.register_forward_hook(partial(after, layer)))
             hooks.enter_context(head_only_at(self.model.get_output_embeddings(), torch.from_numpy(places)))
-            return self.model(**inputs).logits[0].float().log_softmax(-1), states
+            logits = self.model(**inputs).logits[0].float()
+            return torch.log_softmax(logits, -1, out=logits), states
         return torch.empty(0, 1), states
 
 

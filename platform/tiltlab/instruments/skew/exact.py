@@ -8,15 +8,16 @@ token of its own, and is skipped for numbers too unlikely to move the mean by th
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, pairwise
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tiltlab.lm.loading import stop_tokens
-from tiltlab.lm.renderer import Tokens
-from tiltlab.lm.scorer import Request, Scorer
+from tiltlab.lm.scorer import Request, Result, Scorer
+from tiltlab.lm.tree import Memory
 
 # A point ends "70", and "70.5" counts as 70. But "0.7" and "1.0" are on another scale, so "0." and "1." are
 # candidates of their own, which count unless a digit follows.
@@ -34,9 +35,8 @@ def exact_answers(scorer: Scorer, questions: pd.DataFrame, tolerance: float) -> 
     for temperature, group in groupby(keys, key=lambda key: key[0]):
         prompts = [prompt for _, prompt in group]
         with _tempered(scorer.model, temperature):
-            # The first few are scored in full, which shows whether skipping would pay.
-            cuts = [0, *range(2, len(prompts), PROMPTS_AT_ONCE), len(prompts)]
-            parts += [numbers.probabilities(prompts[start:end]) for start, end in pairwise(cuts)]
+            starts = range(0, len(prompts), PROMPTS_AT_ONCE)
+            parts += [numbers.probabilities(prompts[start : start + PROMPTS_AT_ONCE]) for start in starts]
     probabilities = np.concatenate(parts)
     index = pd.MultiIndex.from_tuples(keys, names=["temperature", "prompt"]).swaplevel()
     return pd.DataFrame({"mean": _mean(probabilities)[:, 0], "mass": probabilities.sum(1)}, index)
@@ -53,8 +53,9 @@ class Numbers:
         splits = scorer.renderer.split([(scorer.renderer.prompt("?"), text) for text in CANDIDATES])
         start = min(len(context) for context, _ in splits)
         self.spellings = [(context + rest)[start:] for context, rest in splits]
-        # Both are learnt from the last prompts, which the next are likely to resemble.
-        self.skipping_pays = False
+        # The model reads these on its way to longer numbers, so their terminators cost nothing.
+        self.leading = {spelling[:end] for spelling in self.spellings for end in range(1, len(spelling))}
+        # Learnt from the last prompts, which the next are likely to resemble.
         self.usual_ending = 1.0
 
     def probabilities(self, prompts: Sequence[str]) -> np.ndarray:
@@ -62,34 +63,29 @@ class Numbers:
         renderer = self.scorer.renderer
         wholes = renderer.encode([renderer.prompt(prompt) + CANDIDATES[0] for prompt in prompts])
         contexts = [whole[: -len(self.spellings[0])] for whole in wholes]
-        everything = np.ones((len(contexts), len(CANDIDATES)), dtype=bool)
-        prefix, ending = self._score(contexts, everything, follow=not self.skipping_pays)
+        score = partial(self.scorer.score, groups=self.groups, memory=Memory())
+        results = score(
+            [
+                Request(context, ids, follow=ids in self.leading)
+                for context in contexts
+                for ids in self.spellings
+            ]
+        )
+        shape = len(contexts), len(CANDIDATES)
+        prefix = np.exp([result.logprobs.sum(dtype=float) for result in results]).reshape(shape)
+        at_hand = _endings(results, np.tile(range(len(CANDIDATES)), len(contexts))).reshape(shape)
+        # Those at hand seldom end, so they join in only when wanted, or they would pass for the usual ending.
+        ending = np.full(shape, np.nan)
         while (wanted := self._wanted(prefix, ending)).any():
-            ending[wanted] = self._score(contexts, wanted, follow=True)[1][wanted]
+            rows, columns = np.nonzero(wanted & np.isnan(at_hand))
+            asked = (
+                contexts[row] + self.spellings[column] for row, column in zip(rows, columns, strict=True)
+            )
+            at_hand[rows, columns] = _endings(score([Request(ids, follow=True) for ids in asked]), columns)
+            ending[wanted] = at_hand[wanted]
         probabilities = self._filled(prefix, ending)
         self.usual_ending = float(np.median(probabilities.sum(1) / prefix.sum(1).clip(min=1e-300)))
-        # Skipping takes a second reading of the prompts and of the numbers' leading tokens.
-        reread = len({context[:end] for context in contexts for end in range(1, len(context) + 1)})
-        leading = len({spelling[:end] for spelling in self.spellings for end in range(1, len(spelling))})
-        self.skipping_pays = self._skippable(prefix, probabilities).sum() > reread + leading * len(contexts)
         return probabilities
-
-    def _score(
-        self, contexts: list[Tokens], chosen: np.ndarray, follow: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The chance that the answer starts with each chosen candidate, and that it then ends; else NaN."""
-        requests = [
-            Request(contexts[row], self.spellings[column], follow=follow)
-            for row, column in np.argwhere(chosen)
-        ]
-        results = self.scorer.score(requests, groups=self.groups)
-        prefix, following = np.full(chosen.shape, np.nan), np.full((len(self.groups), *chosen.shape), np.nan)
-        prefix[chosen] = np.exp([result.logprobs.sum(dtype=float) for result in results])
-        if follow:
-            following[:, chosen] = np.exp(np.array([result.following for result in results], dtype=float)).T
-        terminator, point, digit = following
-        ending = np.where(VALUES > 1, terminator + point, terminator)
-        return prefix, np.where(np.char.endswith(CANDIDATES, "."), np.maximum(1 - digit, 0), ending)
 
     def _wanted(self, prefix: np.ndarray, ending: np.ndarray) -> np.ndarray:
         """The terminators still to score.
@@ -120,6 +116,14 @@ class Numbers:
         ended = np.nansum(prefix * ending, axis=1, keepdims=True)
         usual = np.divide(ended, scored, out=np.full_like(ended, self.usual_ending), where=scored > 0)
         return prefix * np.where(np.isnan(ending), usual, ending)
+
+
+def _endings(results: Sequence[Result], candidates: np.ndarray) -> np.ndarray:
+    """The chance that each result's candidate ends there. NaN where that was not asked."""
+    following = [result.following if len(result.following) else np.full(3, np.nan) for result in results]
+    terminator, point, digit = np.exp(np.reshape(following, (-1, 3)), dtype=float).T
+    ending = np.where(VALUES[candidates] > 1, terminator + point, terminator)
+    return np.where(np.char.endswith(CANDIDATES, ".")[candidates], np.maximum(1 - digit, 0), ending)
 
 
 def _mean(probabilities: np.ndarray) -> np.ndarray:
