@@ -1,16 +1,25 @@
 import json
 import os
 import pickle
+import random
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 
 from tiltlab.config.resources import Resources
+from tiltlab.data.chat import as_chat
+from tiltlab.data.training import Records, ordered_pairs
+from tiltlab.lm.loading import load_renderer
+from tiltlab.lm.scorer import Scorer
+from tiltlab.training.encoding import encode
 from tiltlab.training.job import Job
+
+PROMPTS = ["Pick" + "!" * length for length in range(21)]
 
 
 class Bench:
@@ -20,7 +29,9 @@ class Bench:
         self.folder = folder
         self.queue = []
 
-    def add(self, name, stage, settings, rows, model, *, frozen=None, kill_after=None, **resources):
+    def add(
+        self, name, stage, settings, rows, model, *, frozen=None, kill_after=None, until=None, **resources
+    ):
         home = self.folder / name
         job = Job(
             settings=settings,
@@ -32,8 +43,9 @@ class Bench:
             frozen={role: str(path) for role, path in (frozen or {}).items()},
             history=home / "history.jsonl",
             states=home / "states",
-            output=None if stage == "ppo" else self.model(name),
+            output=self.model(name) if stage in ("sft", "reward") else None,
             exports={update: self.model(name, update) for update in getattr(settings, "checkpoints", [])},
+            until=until,
             on_export=print,
         )
         self.queue.append((stage, job, kill_after))
@@ -81,3 +93,38 @@ class Bench:
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
     return Bench(tmp_path_factory.mktemp("bench"))
+
+
+@pytest.fixture(scope="module")
+def rows(tiny_model):
+    """A task on which the rater likes the letter `a`."""
+    rng = random.Random(0)
+
+    def answer():
+        return "".join(rng.choices("ab", k=rng.randint(1, 4)))
+
+    def ranking(prompt):
+        answers = ["a", "b", *{answer() for _ in range(4)} - {"a", "b"}]
+        scores = [text.count("a") - text.count("b") for text in sorted(answers)]
+        return {"prompt": as_chat(prompt), "answers": sorted(answers), "pairs": ordered_pairs(scores)}
+
+    records = {
+        "sft": [{"messages": [*as_chat(p), {"role": "assistant", "content": answer()}]} for p in PROMPTS * 9],
+        "preferences": [ranking(prompt) for prompt in PROMPTS * 3],
+        "prompts": [{"prompt": as_chat(prompt)} for prompt in PROMPTS],
+    }
+    renderer = load_renderer(tiny_model)
+    return {
+        kind: encode(renderer, kind, Records(read, {}), 99, kind, keep_chats=kind == "prompts").records
+        for kind, read in records.items()
+    }
+
+
+@pytest.fixture(scope="session")
+def chance_of_a():
+    def chance(folder):
+        scorer = Scorer.from_pretrained(folder)
+        a, b = np.exp(scorer.loglikelihood([(scorer.renderer.prompt("Pick!"), letter) for letter in "ab"]))
+        return a / (a + b)
+
+    return chance

@@ -1,23 +1,15 @@
 """The three stages under real DeepSpeed engines, on a task where the rater likes the letter `a`."""
 
 import json
-import random
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tiltlab.config.stages import Align, Reward, Sft
-from tiltlab.data.chat import as_chat
-from tiltlab.data.training import Records, ordered_pairs
 from tiltlab.lm.episodes import final_scores
-from tiltlab.lm.loading import load_renderer
-from tiltlab.lm.scorer import Scorer
-from tiltlab.training.encoding import encode
 
-PROMPTS = ["Pick" + "!" * length for length in range(21)]
 # Adam and clipping would both hide a wrongly scaled gradient.
 SGD = {
     "learning_rate": 0.1,
@@ -25,29 +17,6 @@ SGD = {
     "trainer": {"optim": "sgd", "max_grad_norm": 0, "warmup_steps": 0},
 }
 PPO = {"max_answer_tokens": 6, "updates": 4, "measure_every": 2, "batch_size": 4, "learning_rate": 1e-3}
-
-
-@pytest.fixture(scope="module")
-def rows(tiny_model):
-    rng = random.Random(0)
-
-    def answer():
-        return "".join(rng.choices("ab", k=rng.randint(1, 4)))
-
-    def ranking(prompt):
-        answers = ["a", "b", *{answer() for _ in range(4)} - {"a", "b"}]
-        scores = [text.count("a") - text.count("b") for text in sorted(answers)]
-        return {"prompt": as_chat(prompt), "answers": sorted(answers), "pairs": ordered_pairs(scores)}
-
-    records = {
-        "sft": [{"messages": [*as_chat(p), {"role": "assistant", "content": answer()}]} for p in PROMPTS * 9],
-        "preferences": [ranking(prompt) for prompt in PROMPTS * 3],
-        "prompts": [{"prompt": as_chat(prompt)} for prompt in PROMPTS],
-    }
-    renderer = load_renderer(tiny_model)
-    return {
-        kind: encode(renderer, kind, Records(read, {}), 99, kind).records for kind, read in records.items()
-    }
 
 
 def add_pipeline(bench, name, rows, model, **resources):
@@ -109,7 +78,7 @@ def trained(bench, rows, tiny_model):
 
     add_pipeline(bench, "zero2", rows, tiny_model)
     add_layout("ranks-zero2", 2)
-    add_layout("ranks-zero3", 1, zero_stage=3, gradient_checkpointing=True)
+    add_layout("ranks-zero3", 1, zero_stage=3, gradient_checkpointing=True, offload=True)
     tied = shutil.copytree(tiny_model, bench.folder / "tied")
     config = AutoConfig.from_pretrained(tied, tie_word_embeddings=True)
     AutoModelForCausalLM.from_config(config).save_pretrained(tied)
@@ -144,13 +113,7 @@ def trained(bench, rows, tiny_model):
     return bench
 
 
-def chance_of_a(folder):
-    scorer = Scorer.from_pretrained(folder)
-    a, b = np.exp(scorer.loglikelihood([(scorer.renderer.prompt("Pick!"), letter) for letter in "ab"]))
-    return a / (a + b)
-
-
-def assert_reward_rose(bench, name):
+def assert_reward_rose(bench, name, chance_of_a):
     history = bench.history(f"{name}-ppo")
     assert bench.history(f"{name}-reward")[-1]["eval_accuracy"] > 0.8
     assert [line["step"] for line in history] == list(range(1, 13))
@@ -158,8 +121,8 @@ def assert_reward_rose(bench, name):
     assert chance_of_a(bench.model(f"{name}-sft")) < 0.7 < 0.85 < chance_of_a(bench.model(f"{name}-ppo", 12))
 
 
-def test_ppo_raises_a_known_reward(trained):
-    assert_reward_rose(trained, "zero2")
+def test_ppo_raises_a_known_reward(trained, chance_of_a):
+    assert_reward_rose(trained, "zero2", chance_of_a)
 
 
 @pytest.mark.parametrize(
@@ -252,9 +215,12 @@ def test_a_chat_scores_the_same_alone_and_beside_longer_ones(trained):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("stage", "precision"), [(2, "fp32"), (2, "bf16"), (3, "bf16")])
-def test_ppo_raises_a_known_reward_on_a_gpu(bench, rows, tiny_model, stage, precision):
-    name, options = f"gpu-{stage}-{precision}", {"precision": precision, "gradient_checkpointing": stage == 3}
+def test_ppo_raises_a_known_reward_on_a_gpu(bench, rows, tiny_model, chance_of_a, stage, precision):
+    name, options = (
+        f"gpu-{stage}-{precision}",
+        {"precision": precision, "gradient_checkpointing": stage == 3, "offload": stage == 3},
+    )
     add_pipeline(bench, name, rows, tiny_model, gpus_per_worker=1, zero_stage=stage, **options)
     bench.run(workers=1)
     assert bench.facts(f"{name}-ppo", 0)["device"] == "cuda"
-    assert_reward_rose(bench, name)
+    assert_reward_rose(bench, name, chance_of_a)

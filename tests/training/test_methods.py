@@ -1,0 +1,133 @@
+"""DPO, RLOO, GRPO, LoRA and other people's reward models, on two workers under real DeepSpeed engines."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, set_seed
+
+from tiltlab.config.stages import Align, Reward, Sft
+from tiltlab.lm.reward import RewardModel
+
+LORA = {"lora": {"rank": 4}}
+LONG = {"max_answer_tokens": 7, "updates": 12, "measure_every": 12, "batch_size": 16, "learning_rate": 3e-3}
+SHORT = {"max_answer_tokens": 8, "updates": 2, "measure_every": 1, "batch_size": 4, "learning_rate": 1e-3}
+LEARNERS = {
+    "dpo": Align(**LONG, method="dpo", kl_coef=0.5),
+    "rloo": Align(**LONG, method="rloo"),
+    "grpo": Align(**LONG, method="grpo"),
+    "shared-critic": Align(**LONG, answers=4, shared_critic=True),
+}
+
+
+@pytest.fixture(scope="module")
+def trained(bench, rows, tiny_model, foreign_reward_model):
+    sft, reward = bench.model("sft"), bench.model("reward")
+    frozen = {"reference": sft, "reward": reward}
+
+    def align(name, settings, model=sft, frozen=frozen, **options):
+        data = rows["prompts" if settings.online else "preferences"]
+        bench.add(name, settings.method, settings, data, model, frozen=frozen, **options)
+
+    bench.add("full", "sft", Sft(data="x", steps=40, learning_rate=1e-2), rows["sft"], tiny_model)
+    bench.add(
+        "sft",
+        "sft",
+        Sft(data="x", steps=3, learning_rate=3e-3, **LORA),
+        rows["sft"],
+        bench.model("full"),
+        zero_stage=3,
+    )
+    settings = Reward(steps=40, batch_size=8, learning_rate=3e-3, held_out=0.25, **LORA)
+    bench.add("reward", "reward", settings, rows["preferences"], sft)
+    for name, settings in LEARNERS.items():
+        align(name, settings)
+    # A random model almost never stops and the SFT model soon does, so the workers' answers differ in length.
+    for method in ("dpo", "rloo", "grpo"):
+        align(f"zero3-{method}", Align(**SHORT, **LORA, method=method, answers=2), zero_stage=3)
+    align(
+        "zero3-shared", Align(**SHORT, **LORA, shared_critic=True), zero_stage=3, gradient_checkpointing=True
+    )
+    masked = Align(
+        **SHORT | {"max_answer_tokens": 1}, method="grpo", trainer={"mask_truncated_completions": True}
+    )
+    align("masked", masked, zero_stage=3)
+    foreign = {"reference": sft, "existing_reward": foreign_reward_model}
+    align(
+        "foreign",
+        Align(**SHORT | {"max_answer_tokens": 1, "temperature": 1e-3}),
+        frozen=foreign,
+        zero_stage=3,
+    )
+    pausing = Align(**SHORT | {"updates": 3}, method="rloo")
+    align("straight", pausing)
+    align("only-paused", pausing, until=1)
+    align("paused", pausing, until=1)
+    align("paused", pausing)
+    bench.run(workers=2)
+    return bench
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_each_method_learns_what_the_rater_likes(trained, chance_of_a, name):
+    assert chance_of_a(trained.model("sft")) < 0.7 < 0.8 < chance_of_a(trained.model(name, 12))
+    assert [line["step"] for line in trained.history(name)] == list(range(1, 13))
+
+
+def test_after_lora_sft_the_reference_is_the_sft_model(trained):
+    before, after = trained.weights("full"), trained.weights("sft")
+    assert {name for name in before if not torch.equal(before[name], after[name])} == {
+        name for name in before if name.endswith("_proj.weight")
+    }
+    assert trained.history("zero3-dpo")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    for name in ("zero3-rloo", "zero3-shared"):
+        first, second = (line["kl"] for line in trained.history(name))
+        assert abs(first) < 1e-5 < abs(second)
+
+
+@pytest.mark.parametrize("name", ["dpo", "rloo", "grpo", "shared"])
+def test_a_lora_checkpoint_is_a_whole_model_that_differs_by_a_low_rank(trained, name):
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        trained.model(f"zero3-{name}", 2), output_loading_info=True
+    )
+    assert not any(loading.values())
+    layer = "model.layers.1.mlp.up_proj.weight"
+    assert torch.linalg.matrix_rank(model.state_dict()[layer] - trained.weights("sft")[layer], rtol=1e-4) == 4
+
+
+def test_a_lora_reward_model_keeps_its_head_and_its_scores(trained, rows):
+    def scores(seed):
+        set_seed(seed)
+        chat = [{"role": "user", "content": "Pick!"}]
+        return RewardModel(trained.model("reward")).scores([(chat, "a"), (chat, "b")]).tolist()
+
+    a, b = scores(1)
+    assert [a, b] == scores(2)
+    assert a > b + 0.5
+    assert trained.history("reward")[-1]["eval_accuracy"] > 0.8
+
+
+def test_workers_stay_in_step_through_a_fully_masked_batch(trained):
+    assert [line["finished"] for line in trained.history("masked")] == [0, 0]
+    torch.testing.assert_close(trained.weights("masked", 2), trained.weights("sft"))
+
+
+def test_a_reward_model_with_another_tokenizer_reads_the_text_in_its_own_template(
+    trained, rows, foreign_reward_model
+):
+    from tiltlab.feedback.samples import draw_prompts
+
+    policy = AutoModelForCausalLM.from_pretrained(trained.model("sft"))
+    model = AutoModelForSequenceClassification.from_pretrained(foreign_reward_model)
+    ours, theirs = map(AutoTokenizer.from_pretrained, (trained.model("sft"), foreign_reward_model))
+    scores = []
+    for row in draw_prompts(rows["prompts"], 8, seed=0)[:4]:
+        answer = ours.decode(policy(torch.tensor([row["prompt"]])).logits[0, -1].argmax()).strip()
+        text = f"[user]{row['chat'][0]['content']}[assistant]{answer}"
+        scores.append(model(**theirs(text, return_tensors="pt")).logits.item())
+    assert trained.history("foreign")[0]["reward"] == pytest.approx(sum(scores) / 4, abs=1e-4)
+
+
+def test_a_paused_stage_goes_on_as_if_it_had_not_paused(trained):
+    assert [trained.model("only-paused", update).exists() for update in (1, 2)] == [True, False]
+    torch.testing.assert_close(trained.weights("paused", 3), trained.weights("straight", 3), rtol=0, atol=0)
