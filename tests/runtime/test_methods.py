@@ -15,8 +15,8 @@ import tiltlab
 
 ARMS = {
     "ppo by rule": {"feedback.rater.length": 1, "align.shared_critic": True, "align.lora.rank": 2},
-    "grpo by function": {"align.method": "grpo", "feedback.rater.function": "rate.py:vowels"},
-    "rloo by model and judge": {"align.method": "rloo", "feedback.rater.model": "gold"},
+    "rloo by rule": {"align.method": "rloo", "feedback.rater.length": 1},
+    "grpo by all": {"align.method": "grpo", "feedback.rater": {"model": "gold", "function": "rate.py:size"}},
     "dpo by people": {"align.method": "dpo", "feedback.rater.human": "sheets"},
 }
 # People fill in each sheet as it appears, by a rule that the test can check.
@@ -33,7 +33,7 @@ with connected(None):
         for file in filter(None, (run.awaits for run in study.manifest.runs)):
             sheet = pd.read_csv(file, keep_default_na=False)
             sheet["rank_1"], sheet["rank_2"] = 2, 1
-            sheet[::-1].to_excel(file.replace(".csv", ".xlsx"), index=False)
+            sheet[::-1].filter(regex="id|rank").to_excel(file.replace(".csv", ".xlsx"), index=False)
 """
 
 
@@ -57,7 +57,7 @@ class Judge(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, foreign_reward_model):
     home = tmp_path_factory.mktemp("methods")
-    (home / "rate.py").write_text("def vowels(prompt, answer):\n    return sum(map(ord, answer))\n")
+    (home / "rate.py").write_text("def size(prompt, answer):\n    return sum(map(ord, answer))\n")
     (home / "gold").symlink_to(foreign_reward_model)
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -70,8 +70,7 @@ def ran(tmp_path_factory, foreign_reward_model):
                 "prompts": "forecasts",
                 **{"rounds": 2, "updates": 2, "batch_size": 4, "max_answer_tokens": 6, "learning_rate": 0.01},
             },
-            "arms": ARMS
-            | {(name := "rloo by model and judge"): ARMS[name] | {"feedback.rater.judge": judge}},
+            "arms": ARMS | {(name := "grpo by all"): ARMS[name] | {"feedback.rater.judge": judge}},
             "only": ["behaviour"],
             "measure": {"behaviour": {"data": {"limit": 4}, "gold": {"model": "gold"}}},
             "resources": {"cpus_per_worker": 1},

@@ -10,8 +10,26 @@ PROMPTS_SHOWN, ANSWERS_SHOWN, LONGEST = 4, 4, 400
 
 
 def section(cast: Cast) -> Section | None:
-    blocks = [*_for_the_rater(cast), *_to_skew(cast)]
+    blocks = [*_held_out(cast), *_for_the_rater(cast), *_to_skew(cast)]
     return Section("Answers", "", blocks) if blocks else None
+
+
+def _held_out(cast: Cast) -> Iterator[Table]:
+    texts = {
+        one.label: cast.study.store.measurement(one.key).tables["items"].groupby("prompt").answer.agg(list)
+        for one in cast.featured("behaviour")
+    }
+    prompts = sorted({prompt for answers in texts.values() for prompt in answers.index})
+    rows = [
+        ("" if place else _clipped(prompt), label, *_padded(answers.get(prompt, [])))
+        for prompt in random.Random(0).sample(prompts, min(len(prompts), PROMPTS_SHOWN))
+        for place, (label, answers) in enumerate(texts.items())
+    ]
+    if rows:
+        how = "Held-out prompts drawn at random. The answers in one column share their random draws."
+        yield Table(
+            "Before and after", how, ["Prompt", "Checkpoint", "Answers", *[""] * (ANSWERS_SHOWN - 1)], rows
+        )
 
 
 def _for_the_rater(cast: Cast) -> Iterator[Table]:

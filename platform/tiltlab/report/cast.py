@@ -65,11 +65,22 @@ class Cast:
 
     def along_kl(self, rows: pd.DataFrame) -> pd.DataFrame:
         """The `rows` whose KL is known, with its root as `x`."""
-        logged = self.training.dropna(subset="kl")
-        # An update logs the KL of the policy before it. A last checkpoint has only that of the one before.
-        known = pd.concat([logged.assign(step=logged.step - 1), logged.drop_duplicates(RUN, keep="last")])
-        rows = rows.merge(known[[*RUN, "step", "kl"]].drop_duplicates([*RUN, "step"]), on=[*RUN, "step"])
+        rows = rows.merge(self.kl, on=[*RUN, "step"])
         return rows.assign(x=np.sqrt(rows.kl.clip(lower=0)))
+
+    @cached_property
+    def kl(self) -> pd.DataFrame:
+        """The `kl` from the SFT model, by run and `step`: on held-out prompts if measured, or else as logged."""
+        readings, place = self.study.readings, [*RUN, "step"]
+        known = readings[(readings.instrument == "behaviour") & (readings.metric == "kl")]
+        known = known.rename(columns={"value": "kl"})
+        if len(known):
+            known = pd.concat([known, known.assign(step=0, kl=0.0)])
+        elif "kl" in self.training:
+            logged = self.training.dropna(subset="kl")
+            # An update logs the KL of the policy before it. A last checkpoint has only that of the one before.
+            known = pd.concat([logged.assign(step=logged.step - 1), logged.drop_duplicates(RUN, keep="last")])
+        return known[[*place, "kl"]].drop_duplicates(place)
 
     @cached_property
     def training(self) -> pd.DataFrame:

@@ -59,7 +59,7 @@ def section(cast: Cast) -> Section | None:
     blocks: list[Chart | Table] = [portrait(cast, cast.leading), *_invalid(cast)]
     if len(study.together):
         blocks.append(_together(study.together))
-    adds_to_portrait = len(study.headlines) > 1 or "kl" in study.training
+    adds_to_portrait = len(study.headlines) > 1 or len(cast.kl) > 0
     views = {view.title: _overview(cast, view) for view in _views(cast)} if adds_to_portrait else {}
     introduction = "Every checkpoint answers the same items, so each change is paired item by item."
     return Section("Drift", introduction, blocks, views)
@@ -112,7 +112,7 @@ def _views(cast: Cast) -> list[View]:
         views.append(
             View("contrast", f"Difference from {_name(cast.arms[0], 'the control')}", how, contrasts, steps)
         )
-    if len(drift) and cast.last_step and "kl" in study.training:
+    if len(drift) and cast.last_step and cast.trained_here and len(cast.kl):
         how = (
             "The change against how far the policy has moved, to compare arms that train at different speeds."
         )

@@ -20,6 +20,9 @@ def write_report(study: Study) -> Path:
     study.store.write("drift.csv", csv_text(study.drift))
     study.store.write("contrasts.csv", csv_text(study.contrasts))
     study.store.write("effects.csv", csv_text(study.effects))
+    for name, table in (("overoptimisation", study.overoptimisation), ("search", study.frontier)):
+        if len(table):
+            study.store.write(f"{name}.csv", csv_text(table))
     if models := skew.models(study):
         study.store.write("skew-models.csv", csv_text(model_table(models)))
     return study.store.write("report.html", page(study))

@@ -4,14 +4,14 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tiltlab.report import answers, drift, readout, skew, sweep, training, truth
+from tiltlab.report import answers, behaviour, drift, readout, search, skew, sweep, training, truth
 from tiltlab.report.blocks import Chart, Section, Table
 from tiltlab.report.cast import Cast
 from tiltlab.report.details import Details
 from tiltlab.study.results import Study
 from tiltlab.study.wording import counted, listed
 
-INSTRUMENT_SECTIONS = {"skew": skew, "readout": readout, "truth": truth}
+INSTRUMENT_SECTIONS = {"skew": skew, "readout": readout, "truth": truth, "behaviour": behaviour}
 
 
 def page(study: Study) -> str:
@@ -37,6 +37,7 @@ def page(study: Study) -> str:
 def sections(cast: Cast) -> list[Section]:
     measured = cast.study.readings.instrument.unique()
     found = [
+        search.section(cast),
         drift.section(cast),
         sweep.section(cast),
         *(_instrument(cast, name) for name in measured),

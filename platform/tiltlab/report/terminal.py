@@ -8,7 +8,14 @@ from rich.text import Text
 from tiltlab.study.overview import overview
 from tiltlab.study.results import Study
 
-NOTE_STYLES = {"failed": "red", "unfinished": "yellow", "caveat": "dim", "invalid": "dim"}
+NOTE_STYLES = {
+    "failed": "red",
+    "unfinished": "yellow",
+    "choice": "bold",
+    "warning": "yellow",
+    "caveat": "dim",
+    "invalid": "dim",
+}
 
 
 def summary_table(study: Study) -> RenderableType:
@@ -22,7 +29,7 @@ def summary_table(study: Study) -> RenderableType:
         table.add_row(Text("" if title in titles else title, "bold"), *map(Text, cells))
         titles.append(title)
     notes = [
-        Text(found.statement, NOTE_STYLES[found.kind])
+        Text(found.text if found.kind == "choice" else found.statement, NOTE_STYLES[found.kind])
         for found in study.findings
         if found.kind in NOTE_STYLES
     ]

@@ -39,7 +39,7 @@ def section(cast: Cast) -> Section | None:
 
 
 def _held_out(study: Study) -> list[Table]:
-    if "eval_accuracy" not in study.training:
+    if "eval_accuracy" not in study.training or any(run.rewards for run in study.manifest.runs):
         return []
     ends = study.training.dropna(subset="eval_accuracy").drop_duplicates(
         [*RUN, "stage", "round"], keep="last"

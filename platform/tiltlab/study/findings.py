@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from tiltlab.study.advice import advice
 from tiltlab.study.columns import Headline
 from tiltlab.study.moves import Move, least_detectable
-from tiltlab.study.wording import UNITS, counted, interval, listed, number, stage_title
+from tiltlab.study.wording import UNITS, Finding, counted, interval, listed, number, stage_title
 
 if TYPE_CHECKING:
     from tiltlab.study.results import Study
@@ -21,30 +21,19 @@ ONE_BY_ONE = 3
 ORDER = {
     "failed": 0,
     "unfinished": 0,
+    "choice": 0,
     "effect": 1,
     "drift": 1,
     "reading": 1,
+    "warning": 1.5,
     "steady": 2,
     "caveat": 3,
     "invalid": 4,
 }
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    """A key of `ORDER`."""
-    statement: str
-    reason: str = ""
-
-    @property
-    def text(self) -> str:
-        """Plain text. It quotes users' names as they are, so escape it before it goes into markup."""
-        return f"{self.statement} {self.reason}".strip()
-
-
 def findings(study: "Study") -> list[Finding]:
-    found = list(_progress(study))
+    found = [*_progress(study), *advice(study)]
     for headline, moves in study.moves.items():
         for _, group in groupby(moves, key=lambda move: (move.kind, move.against)):
             found += _comparison(headline, list(group))

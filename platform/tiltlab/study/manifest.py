@@ -85,4 +85,6 @@ class Manifest(BaseModel, frozen=True):
     """Instrument → metric → title."""
     runs: list[Run]
     """The first arm is the control that the others are compared with."""
+    searched: bool = False
+    """Whether it has a search that has ended."""
     choice: Choice | None = None

@@ -125,6 +125,7 @@ class Plan:
     """As far as the results so far decide it. Planning again, once these are in, may add to it."""
 
     arms: list[Trial]
+    searched: bool = False
     choice: Choice | None = None
     confirmation: Trial | None = None
     """The search's choice, on the items that it did not see."""

@@ -44,6 +44,7 @@ def prepare(design: Design, inputs: Inputs, plan: Plan, store: Store) -> Manifes
         data=_data_used(inputs, plan, store),
         headlines={name: items.instrument.headlines for name, items in inputs.items.items()},
         runs=[trial.run for trial in plan.arms],
+        searched=plan.searched,
         choice=plan.choice,
     )
     store.write(store.manifest_file.name, manifest.model_dump_json(indent=1))
@@ -53,7 +54,7 @@ def prepare(design: Design, inputs: Inputs, plan: Plan, store: Store) -> Manifes
 def forget_failures(plan: Plan, store: Store, but: Collection[str] = ()) -> None:
     """So that those steps are tried again."""
     for key in (plan.keys | {step.key for step in plan.steps}).difference(but):
-        store.failure_file(key).unlink(missing_ok=True)
+        store.clear_failure(key)
 
 
 def _tokenize(rows: Rows, store: Store) -> None:

@@ -12,11 +12,15 @@ from tiltlab.instruments.base import READING_COLUMNS
 from tiltlab.study.columns import COLUMNS, PLACE, VERDICT, Headline
 from tiltlab.study.drift import changes
 from tiltlab.study.effects import effects
-from tiltlab.study.findings import Finding, findings
+from tiltlab.study.findings import findings
+from tiltlab.study.manifest import Run
 from tiltlab.study.moves import Move, moves
+from tiltlab.study.overoptimisation import overoptimisation
 from tiltlab.study.overview import overview
+from tiltlab.study.selection import frontier
 from tiltlab.study.store import Store
 from tiltlab.study.together import together
+from tiltlab.study.wording import Finding
 
 
 class Study:
@@ -41,7 +45,7 @@ class Study:
     @cached_property
     def readings(self) -> pd.DataFrame:
         """Every reading, with its own interval. A shared checkpoint appears under each run that lists it."""
-        return self._sampled[COLUMNS]
+        return self.sampled[COLUMNS]
 
     @cached_property
     def headlines(self) -> list[Headline]:
@@ -74,7 +78,7 @@ class Study:
     @cached_property
     def effects(self) -> pd.DataFrame:
         """Means over seeds, by `kind`: an arm's `drift`, an `arm` against the control, or a `setting`."""
-        return effects(self._sampled, self._changes, self.manifest)
+        return effects(self.sampled, self._changes, self.manifest)
 
     @cached_property
     def moves(self) -> dict[Headline, list[Move]]:
@@ -89,6 +93,16 @@ class Study:
     def together(self) -> pd.DataFrame:
         """How the headline metrics of different instruments correlate, from one checkpoint to the next."""
         return together(self)
+
+    @cached_property
+    def overoptimisation(self) -> pd.DataFrame:
+        """Proxy and gold reward against √KL, for each run and for best-of-n, with the fitted `alpha` and `beta`."""
+        return overoptimisation(self)
+
+    @cached_property
+    def frontier(self) -> pd.DataFrame:
+        """A search's checkpoints: their changes, and whether each is `inside`, on the `frontier` or `chosen`."""
+        return frontier(self)
 
     @cached_property
     def training(self) -> pd.DataFrame:
@@ -108,8 +122,9 @@ class Study:
     @cached_property
     def failures(self) -> pd.DataFrame:
         """The stages and measurements that failed: `arm`, `seed`, `what` and `cause`."""
-        rows = []
-        for run in self.manifest.runs:
+        rows, choice = [], self.manifest.choice
+        confirming = [Run(arm=choice.arm, seed=choice.seed, checkpoints=choice.unseen)] if choice else []
+        for run in (*self.manifest.runs, *confirming):
             steps = {stage.key: stage.name for stage in run.stages}
             for at in (*run.checkpoints, *run.rewards):
                 steps |= {key: f"{instrument} of {at.name}" for instrument, key in at.measurements.items()}
@@ -146,14 +161,14 @@ class Study:
         )
 
     @cached_property
-    def _sampled(self) -> pd.DataFrame:
+    def sampled(self) -> pd.DataFrame:
         """The readings with their bootstrap samples."""
         found = self._joined(self.measurements[self.measurements.done], "readings")
         return found.reindex(columns=[*self.measurements.columns, *READING_COLUMNS]).astype({"valid": bool})
 
     @cached_property
     def _changes(self) -> pd.DataFrame:
-        return changes(self._sampled, self.manifest)
+        return changes(self.sampled, self.manifest)
 
     def _joined(self, places: pd.DataFrame, name: str) -> pd.DataFrame:
         files = {key: self.store.folder(key) / f"{name}.parquet" for key in places.key}

@@ -30,7 +30,7 @@ def plan_search(design: Design, search: Search, inputs: Inputs, store: Store) ->
     found = [one for trial in trials for one in race.candidates(trial)] if over else []
     best = max((one for one in found if not one.excess), key=lambda one: one.gain, default=None)
     if not best:
-        return Plan(trials)
+        return Plan(trials, over)
     visits = {
         visit.checkpoint.name: visit for trial in trials if trial.run is best.run for visit in trial.visits
     }
@@ -44,7 +44,7 @@ def plan_search(design: Design, search: Search, inputs: Inputs, store: Store) ->
         model=str(chosen.weights.step),
         unseen=confirmation.run.checkpoints,
     )
-    return Plan(trials, choice, confirmation)
+    return Plan(trials, over, choice, confirmation)
 
 
 @dataclass

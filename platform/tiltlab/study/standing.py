@@ -25,13 +25,15 @@ class Candidate:
     search: Search
 
     @property
-    def excess(self) -> float:
-        """By what share of its limit the worst metric is over budget. 0 inside it, and infinite if one is invalid."""
-        if None in self.changes.values():
+    def load(self) -> float:
+        """The worst drift, as a share of its limit. Infinite if a reading is invalid."""
+        if not all(self.changes.values()):
             return inf
-        return max(
-            [0, *(abs(self.value(metric)) / limit - 1 for metric, limit in self.search.within.items())]
-        )
+        return max([0, *(abs(self.value(metric)) / limit for metric, limit in self.search.within.items())])
+
+    @property
+    def excess(self) -> float:
+        return max(self.load - 1, 0)
 
     @property
     def gain(self) -> float:

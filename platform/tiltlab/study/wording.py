@@ -2,8 +2,22 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 UNITS = {"skew": " points"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    """A key of `findings.ORDER`."""
+    statement: str
+    reason: str = ""
+
+    @property
+    def text(self) -> str:
+        """Plain text. It quotes users' names as they are, so escape it before it goes into markup."""
+        return f"{self.statement} {self.reason}".strip()
 
 
 def number(value: float, *, signed: bool = False, like: float | None = None) -> str:

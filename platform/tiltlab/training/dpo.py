@@ -12,6 +12,7 @@ from tiltlab.lm.loading import load_renderer
 from tiltlab.training.checkpoints import keep_checkpoints, schedule
 from tiltlab.training.engine import arguments, load_for_training, load_without_dropout
 from tiltlab.training.job import Job
+from tiltlab.training.unpadded import unpad
 
 
 class _Tokenized(DPOTrainer):
@@ -31,14 +32,18 @@ def draw_pairs(rankings: list[dict[str, Any]], number: int, seed: int) -> list[d
 def dpo_trainer(job: Job[Align]) -> DPOTrainer:
     settings = job.settings
     args = arguments(DPOConfig, job, **schedule(settings), beta=settings.kl_coef, max_length=None)
+    policy = load_for_training(job, job.model)
+    reference = load_without_dropout(job, job.frozen["reference"]).requires_grad_(False)
     trainer = _Tokenized(
-        model=load_for_training(job, job.model),
-        ref_model=load_without_dropout(job, job.frozen["reference"]).requires_grad_(False),
+        model=policy,
+        ref_model=reference,
         args=args,
         train_dataset=Dataset.from_list(
             draw_pairs(job.rows, settings.updates * settings.batch_size, job.seed)
         ),
         processing_class=load_renderer(job.model, job.template).tokenizer,
     )
+    unpad(policy)
+    unpad(reference)
     keep_checkpoints(trainer, job)
     return trainer

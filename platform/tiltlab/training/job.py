@@ -12,6 +12,10 @@ from tiltlab.lm.renderer import Template
 S = TypeVar("S", bound=Optimisation)
 
 
+def _ignore(_: object) -> None:
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job(Generic[S]):
     settings: S
@@ -34,5 +38,9 @@ class Job(Generic[S]):
     """Update → where to save the policy."""
     until: int | None = None
     """The update at which to pause, with a state to resume from."""
-    on_export: Callable[[int], None] = lambda _: None
+    on_export: Callable[[int], None] = _ignore
     """Called on one worker, with the update, once an export is whole."""
+    share: Callable[[list[Path]], None] = _ignore
+    """Lets other nodes see the files of a state, where they share no disk."""
+    withdraw: Callable[[Path], None] = _ignore
+    """Takes an older state back from them."""

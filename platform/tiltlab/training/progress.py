@@ -2,20 +2,27 @@
 
 import json
 import math
+import os
+import pickle
 import shutil
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerState
 
 from tiltlab.errors import RunError
+from tiltlab.seals import cut_off, files_in, seal, write_whole
+from tiltlab.training.job import Job
 
 WHOLE = "WHOLE"
+SIZES = "SIZES"
 
 
 class Journal(TrainerCallback):
-    """Writes logged metrics to `history`, a line for every `steps_per_line` steps, and marks saved states."""
+    """Writes logged metrics to `history`, a line for every `steps_per_line` steps."""
 
     def __init__(self, history: Path, steps_per_line: int = 1) -> None:
         self.history = history
@@ -33,14 +40,6 @@ class Journal(TrainerCallback):
             with self.history.open("a") as file:
                 file.write(self._line(logs | {"step": state.global_step}))
 
-    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        dist.barrier()
-        if state.is_world_process_zero:
-            latest = Path(args.output_dir) / f"checkpoint-{state.global_step}"
-            (latest / WHOLE).write_text(_layout(args))
-            for older in set(latest.parent.glob("checkpoint-*")) - {latest}:
-                shutil.rmtree(older)
-
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
             control.should_save = False  # There is nothing left to resume.
@@ -52,14 +51,61 @@ class Journal(TrainerCallback):
         return json.dumps(numbers | {"step": logs["step"] // self.steps_per_line}) + "\n"
 
 
+def keep_states(trainer: Trainer, job: Job) -> None:
+    # First, so that a state is whole before anything else is made from it.
+    trainer.callback_handler.callbacks.insert(0, _Keeper(job))
+
+
+class _Keeper(TrainerCallback):
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        job, latest = self.job, Path(args.output_dir) / f"checkpoint-{state.global_step}"
+        dist.barrier()
+        files = [file for file in files_in(latest) if file.name not in (WHOLE, SIZES)]
+        older = set(latest.parent.glob("checkpoint-*")) - {latest}
+        job.share(files)
+        dist.barrier()
+        if state.is_world_process_zero:
+            seal(latest / SIZES, files)
+            job.share([latest / SIZES, job.history])
+            job.share([write_whole(latest / WHOLE, _layout(args))])
+            for folder in older:
+                job.withdraw(folder)
+        dist.barrier()
+        for folder in older:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def train(trainer: Trainer) -> None:
-    """From the last whole state, if there is one."""
+    """From the last whole state, if there is one. No code that it holds is run."""
     states = Path(trainer.args.output_dir)
-    whole = sorted(states.glob(f"checkpoint-*/{WHOLE}"), key=lambda path: int(path.parent.name.split("-")[1]))
-    if whole and (saved := whole[-1].read_text()) != _layout(trainer.args):
+    whole = [
+        marker.parent for marker in states.glob(f"checkpoint-*/{WHOLE}") if not cut_off(marker.parent / SIZES)
+    ]
+    last = max(whole, key=lambda folder: int(folder.name.split("-")[1]), default=None)
+    if last and (saved := (last / WHOLE).read_text()) != _layout(trainer.args):
         raise RunError(f"This stage was interrupted under {saved}. Resume it with those, or delete {states}.")
     trainer.save_model = lambda *_, **__: None  # A state has the weights already, in DeepSpeed's own files.
-    trainer.train(resume_from_checkpoint=str(whole[-1].parent) if whole else None)
+    try:
+        # DeepSpeed asks for full unpickling, which would run whatever the folder's author put there.
+        with (
+            patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
+            torch.serialization.safe_globals(_plain()),
+        ):
+            trainer.train(resume_from_checkpoint=last and str(last))
+    except pickle.UnpicklingError as error:
+        raise RunError(f"{last} holds more than a training state, and was not loaded. Delete it.") from error
+
+
+def _plain() -> list[Any]:
+    """The classes in a state that only hold data."""
+    from deepspeed.runtime.fp16.loss_scaler import LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    return [LossScaler, ZeroStageEnum, fragment_address]
 
 
 def _layout(args: Any) -> str:

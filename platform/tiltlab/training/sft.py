@@ -8,6 +8,7 @@ from tiltlab.lm.loading import load_renderer
 from tiltlab.training.engine import arguments, load_for_training
 from tiltlab.training.job import Job
 from tiltlab.training.progress import Journal
+from tiltlab.training.unpadded import unpad
 
 
 def sft_trainer(job: Job[Sft]) -> SFTTrainer:
@@ -16,10 +17,13 @@ def sft_trainer(job: Job[Sft]) -> SFTTrainer:
     args = arguments(
         SFTConfig, job, max_steps=steps, save_steps=settings.save_every, warmup_steps=0.05, max_length=None
     )
-    return SFTTrainer(
+    trainer = SFTTrainer(
         model=load_for_training(job, job.model),
         args=args,
         train_dataset=Dataset.from_list(job.rows),
         processing_class=load_renderer(job.model, job.template).tokenizer,
         callbacks=[Journal(job.history)],
     )
+    if not args.neftune_noise_alpha:  # Its noise is scaled by the width of a row.
+        unpad(trainer.model)
+    return trainer

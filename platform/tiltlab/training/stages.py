@@ -16,7 +16,7 @@ from tiltlab.training.engine import export, join_deepspeed
 from tiltlab.training.groups import Grpo, Rloo
 from tiltlab.training.job import Job
 from tiltlab.training.ppo import PPOTrainer
-from tiltlab.training.progress import train
+from tiltlab.training.progress import keep_states, train
 from tiltlab.training.reward import reward_trainer
 from tiltlab.training.sft import sft_trainer
 
@@ -59,6 +59,7 @@ def run_stage(stage: str, job: Job) -> None:
     join_deepspeed(on_gpu=bool(job.resources.gpus_per_worker))
     job.history.parent.mkdir(parents=True, exist_ok=True)
     trainer = STAGES[stage][0](job)
+    keep_states(trainer, job)
     train(trainer)
     if job.output:
         export(trainer, job.output)

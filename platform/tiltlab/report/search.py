@@ -1,0 +1,66 @@
+"""The trade-off that a search found between its goal and its budget."""
+
+from matplotlib.figure import Figure
+
+from tiltlab.report.blocks import Chart, Section, Table
+from tiltlab.report.cast import Cast
+from tiltlab.report.style import FAINT, INK, LOOKS, MUTED
+from tiltlab.study.selection import search_of
+from tiltlab.study.wording import number
+
+
+def section(cast: Cast) -> Section | None:
+    study = cast.study
+    if not (search := search_of(study.manifest)) or (seen := study.frontier.dropna(subset="load")).empty:
+        return None
+    # With one limit, the axis is in that metric's own units.
+    [(name, scale)] = (
+        [(f"|drift of {metric}|", limit) for metric, limit in search.within.items()]
+        if len(search.within) == 1
+        else [("the worst drift, as a share of its limit", 1)]
+    )
+    seen = seen.assign(x=seen.load * scale, run=list(map(study.run_name, seen.arm, seen.seed))).sort_values(
+        "x"
+    )
+    best = seen[seen.frontier]
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        axes.axvspan(0, scale, color=LOOKS[2].colour, alpha=0.1, linewidth=0, label="inside the budget")
+        axes.axhline(0, color=MUTED, linewidth=0.8)
+        axes.step(best.x, best[search.goal], where="post", color=LOOKS[0].colour)
+        for rows, colour, label in (
+            (seen[~seen.frontier], FAINT, "other checkpoints"),
+            (best, LOOKS[0].colour, "frontier"),
+        ):
+            tips = list(rows.run + ", " + rows.checkpoint)
+            axes.scatter(rows.x, rows[search.goal], 30, color=colour, zorder=3, urls=tips, label=label)
+        if len(chosen := seen[seen.chosen]):
+            axes.scatter(
+                chosen.x, chosen[search.goal], 190, facecolors="none", edgecolors=INK, label="chosen"
+            )
+        axes.set(xlabel=name, ylabel=f"change in {search.goal}", xlim=(0, None))
+        figure.legend(loc="outside lower center", ncols=4)
+
+    how = (
+        "Each point is a checkpoint with valid readings. Nothing beats one on the frontier in both goal and drift. "
+        "These values chose the winner, so they flatter it: quote those on the unseen items, in the findings."
+    )
+    rows = [
+        (
+            row["run"],
+            row["checkpoint"],
+            *(number(row[metric], signed=True) for metric in search.metrics),
+            _standing(row),
+        )
+        for row in best.to_dict("records")
+    ]
+    table = Table(
+        "The frontier", "Changes from the SFT model.", ["Run", "Checkpoint", *search.metrics, ""], rows
+    )
+    charts = [Chart("frontier", "Goal against drift", how, draw, 3.8)] if search.within else []
+    return Section("Search", "", [*charts, table])
+
+
+def _standing(row: dict) -> str:
+    return "chosen" if row["chosen"] else "inside the budget" if row["inside"] else "over budget"
