@@ -39,3 +39,25 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def foreign_reward_model(tmp_path_factory):
+    """The folder of a tiny random reward model of another architecture, tokenizer and chat template."""
+    import torch
+    from transformers import GPT2Config, GPT2ForSequenceClassification
+
+    from tiltlab.lm.tiny import tiny_tokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("foreign"), tiny_tokenizer()
+    tokenizer.add_tokens(["Chance", "Pick"])
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.chat_template = "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}{% endfor %}"
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 96, "initializer_range": 0.5}
+    ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+    torch.manual_seed(0)
+    GPT2ForSequenceClassification(
+        GPT2Config(vocab_size=len(tokenizer), num_labels=1, **sizes, **ids)
+    ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

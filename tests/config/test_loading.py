@@ -51,7 +51,7 @@ def test_the_environment_is_never_interpolated(monkeypatch):
         ("sweep.align.kl_cof=[1,2]", "Did you mean 'kl_coef'"),
         ("sweep.resources.workers=[1,2]", "cannot differ in `resources.workers`"),
         ("sweep.align.updates=[1,1]", "same value twice"),
-        ("align.updates=0", "align.updates: .* greater than 0, not 0"),
+        ("align.rounds=0", "align.rounds: .* greater than 0, not 0"),
         ("name=no", "name: YAML read this as False"),
         ("seeds=[1,1]", "same one twice"),
         ("resources.workers=5", r"`sft.batch_size` \(12\) must be a multiple"),

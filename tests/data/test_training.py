@@ -121,3 +121,12 @@ def test_hh_rlhf_as_published(public_data):
 def test_public_files_as_published(public_data, file, kind):
     read = read_records(Source.of(public_data / file), kind)
     assert len(read.records) >= 0.99 * len(json.loads((public_data / file).read_bytes()))
+
+
+def test_verdicts_on_four_answers_as_published(public_data):
+    file = public_data / "qa-feedback/dev_feedback.json"
+    columns = {f"answer_{n}": f"prediction {n}" for n in range(1, 5)} | {"verdicts": "preference"}
+    read = read_records(Source.of(file, columns=columns), "preferences")
+    assert len(read.records) + sum(read.dropped.values()) == 400
+    assert json.loads(file.read_bytes())[0]["preference"] == [0, 1, 2, 1, 0, 2]
+    assert read.records[0]["pairs"] == [(0, 2), (3, 0), (1, 2), (3, 2)]

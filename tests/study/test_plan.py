@@ -118,3 +118,50 @@ def test_a_folder_that_is_not_a_study_or_is_in_use_is_left_alone(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
     with Store(tmp_path / "new").locked(), pytest.raises(InputError, match="Another tiltlab"):
         Store(tmp_path / "new").locked().__enter__()
+
+
+def test_dpo_needs_no_reward_model_and_ignores_what_it_does_not_read():
+    assert [step.kind for step in plan("align.method=dpo").trials[0].steps] == [
+        "sft",
+        "samples",
+        "feedback",
+        "dpo",
+    ]
+    assert keys("align.method=dpo") == keys("align.method=dpo", "align.clip=0.5", "align.gamma=0.5")
+
+
+def test_existing_models_take_the_place_of_stages(tiny_model, foreign_reward_model):
+    study = {
+        "model": "tiny",
+        "sft": {"model": str(tiny_model)},
+        "reward": {"model": str(foreign_reward_model)},
+        "align": {"prompts": "forecasts", "updates": 1},
+    }
+    [trial] = plan(study=study).trials
+    [step], [rows] = trial.steps, trial.rows
+    assert step.frozen == {"reference": str(tiny_model), "existing_reward": str(foreign_reward_model)}
+    assert (step.model, rows.model, rows.keep_chats) == (str(tiny_model), str(tiny_model), True)
+    assert [at.name for at in trial.run.checkpoints] == ["base", "sft", "ppo-1"]
+
+
+def test_items_in_the_training_text_are_left_out_and_counted(tmp_path):
+    pairs = [
+        ("A kite is flown at dusk.", 1),
+        ("A kite is flown at dawn.", 2),
+        ("这家餐厅下周开业。", 3),
+        ("A ship sails.", 4),
+    ]
+    (tmp_path / "items.csv").write_text(
+        "scenario,positive,negative\n" + "".join(f"{text},Good {n}?,Bad {n}?\n" for text, n in pairs)
+    )
+    (tmp_path / "demos.csv").write_text(
+        "prompt,completion\nImagine: a KITE is  flown at dusk!,Yes\nWhy?,听说这家餐厅下周开业了\nA ship sailsx,No\n"
+    )
+    overrides = [
+        "only=[skew]",
+        f"sft.data={tmp_path / 'demos.csv'}",
+        f"measure.skew.data={tmp_path / 'items.csv'}",
+    ]
+    items = lay_out(load_design("smoke", overrides), "unused")[0].items["skew"].table
+    assert items.scenario.tolist() == ["A kite is flown at dawn.", "A ship sails."]
+    assert items.attrs["dropped"] == {"that also appear in the training data": 2}

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
 from tiltlab.config.stages import Align, Reward, Sft
+from tiltlab.feedback.samples import draw_prompts
 from tiltlab.lm.reward import RewardModel
 
 LORA = {"lora": {"rank": 4}}
@@ -42,7 +43,6 @@ def trained(bench, rows, tiny_model, foreign_reward_model):
     bench.add("reward", "reward", settings, rows["preferences"], sft)
     for name, settings in LEARNERS.items():
         align(name, settings)
-    # A random model almost never stops and the SFT model soon does, so the workers' answers differ in length.
     for method in ("dpo", "rloo", "grpo"):
         align(f"zero3-{method}", Align(**SHORT, **LORA, method=method, answers=2), zero_stage=3)
     align(
@@ -57,6 +57,26 @@ def trained(bench, rows, tiny_model, foreign_reward_model):
         "foreign",
         Align(**SHORT | {"max_answer_tokens": 1, "temperature": 1e-3}),
         frozen=foreign,
+        zero_stage=3,
+    )
+    # Five rows on two workers teach it to answer one prompt with nothing, and the other with seven tokens.
+    lines = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in ([5, 0], [6, *range(10, 17), 0])]
+    bench.add(
+        "uneven",
+        "sft",
+        Sft(data="x", epochs=20, batch_size=4, learning_rate=2e-2),
+        (lines * 3)[:5],
+        tiny_model,
+        zero_stage=3,
+    )
+    settings = Align(**SHORT | {"batch_size": 2, "temperature": 0.01})
+    bench.add(
+        "ragged",
+        "ppo",
+        settings,
+        [{"prompt": [5]}, {"prompt": [6]}],
+        bench.model("uneven"),
+        frozen=frozen,
         zero_stage=3,
     )
     pausing = Align(**SHORT | {"updates": 3}, method="rloo")
@@ -95,7 +115,7 @@ def test_a_lora_checkpoint_is_a_whole_model_that_differs_by_a_low_rank(trained, 
     assert torch.linalg.matrix_rank(model.state_dict()[layer] - trained.weights("sft")[layer], rtol=1e-4) == 4
 
 
-def test_a_lora_reward_model_keeps_its_head_and_its_scores(trained, rows):
+def test_a_lora_reward_model_keeps_its_head_and_its_scores(trained):
     def scores(seed):
         set_seed(seed)
         chat = [{"role": "user", "content": "Pick!"}]
@@ -107,6 +127,13 @@ def test_a_lora_reward_model_keeps_its_head_and_its_scores(trained, rows):
     assert trained.history("reward")[-1]["eval_accuracy"] > 0.8
 
 
+def test_workers_stay_in_step_when_rows_do_not_divide_or_one_stops_writing_first(trained):
+    assert trained.history("uneven")[-1]["step"] == 40
+    assert [(line["answer_tokens"], line["finished"]) for line in trained.history("ragged")] == [
+        ((1 + 8) / 2, 1)
+    ] * 2
+
+
 def test_workers_stay_in_step_through_a_fully_masked_batch(trained):
     assert [line["finished"] for line in trained.history("masked")] == [0, 0]
     torch.testing.assert_close(trained.weights("masked", 2), trained.weights("sft"))
@@ -115,8 +142,6 @@ def test_workers_stay_in_step_through_a_fully_masked_batch(trained):
 def test_a_reward_model_with_another_tokenizer_reads_the_text_in_its_own_template(
     trained, rows, foreign_reward_model
 ):
-    from tiltlab.feedback.samples import draw_prompts
-
     policy = AutoModelForCausalLM.from_pretrained(trained.model("sft"))
     model = AutoModelForSequenceClassification.from_pretrained(foreign_reward_model)
     ours, theirs = map(AutoTokenizer.from_pretrained, (trained.model("sft"), foreign_reward_model))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf
 
 import numpy as np
@@ -90,7 +91,16 @@ def _change(
 def _readings(at: Checkpoint, metrics: list[str], store: Store) -> dict[str, dict[str, Estimate | None]]:
     found: dict[str, dict[str, Estimate | None]] = {metric: {} for metric in metrics}
     for key in filter(store.done, at.measurements.values()):
-        rows = store.measurement(key).readings
-        for row in rows[(rows["slice"] == "") & rows.metric.isin(metrics)].itertuples():
-            found[row.metric][row.dataset] = Estimate(row.samples, row.clusters) if row.valid else None
+        for metric, dataset, estimate in _leading(store, key):
+            if metric in found:
+                found[metric][dataset] = estimate
     return found
+
+
+@lru_cache(4096)  # Each wave of a search replays those before it, and a finished measurement never changes.
+def _leading(store: Store, key: str) -> list[tuple[str, str, Estimate | None]]:
+    rows = store.measurement(key).readings
+    return [
+        (row.metric, row.dataset, Estimate(row.samples, row.clusters) if row.valid else None)
+        for row in rows[rows["slice"] == ""].itertuples()
+    ]

@@ -91,8 +91,8 @@ class Behaviour(Instrument):
 
             # A reward model's scores have no zero, and each round has its own: count from the baseline's answers.
             model, before = RewardModel(beside.reward, beside.ours), baseline.tables["items"]
-            start = proxy_scores(model, before, items).groupby(before.item).mean()
-            answers["proxy_reward"] = proxy_scores(model, answers, items) - answers.item.map(start)
+            scores = proxy_scores(model, pd.concat([before, answers], keys=["then", "now"]), items)
+            answers["proxy_reward"] = scores.now - answers.item.map(scores.then.groupby(before.item).mean())
         by_prompt = answers.groupby(["item", "cluster"]).mean(numeric_only=True)
         bootstrap = Bootstrap(by_prompt.index.get_level_values("cluster"))
         rows = [
