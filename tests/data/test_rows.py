@@ -35,6 +35,7 @@ FILES = {
     "spreadsheet.csv": delimited("\t").encode("utf-16"),
     "semicolons.CSV": delimited(";").encode(),
     "title.csv": ("Results, second try\n\n" + delimited(";") + ";\n\n").encode(),
+    "pasted.csv": f"```csv\n{delimited()}```\n".encode(),
     "a.csv.gz": gzip.compress(delimited().encode()),
     "a.json": json.dumps(CLEAN, indent=1).encode(),
     "lines.json": "\n".join(map(json.dumps, CLEAN)).encode(),
@@ -85,6 +86,7 @@ def test_a_mapping_renames_a_column(tmp_path):
         ("a.csv", b'a,b\n1,"open\n2,3\n', "line 3.*quotes"),
         ("a.csv", b"a,A\n1,2\n", "the header has 'a' twice"),
         ("a.csv", "a,b\nZürich,2\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", b"a,b,c\nx,2,y\nTotal,2,\n\n", "looks like a spreadsheet's total"),
         ("a.csv", b"", "has no rows"),
         ("a.parquet", b"text", "a.parquet: "),
         ("a.xlsx", b"text", "a.xlsx: "),
@@ -125,6 +127,7 @@ def test_a_packed_file_counts_by_its_contents(tmp_path, monkeypatch, name):
 
 def test_a_decimal_comma_is_read_unless_it_could_be_thousands():
     assert Row("here", {"rate": "12,5"}).number("rate") == 12.5
+    assert Row("here", {"rate": "１２．５"}).number("rate") == 12.5
     with pytest.raises(InputError, match="here: 'rate' should be a plain number"):
         Row("here", {"rate": "1,234"}).number("rate")
 

@@ -23,6 +23,7 @@ from tiltlab.errors import InputError, suggest
 
 T = TypeVar("T")
 FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+FULL_WIDTH = str.maketrans("０１２３４５６７８９．－", "0123456789.-")
 MAX_FILE_BYTES = 4 * 2**30
 MAX_ROW_CHARACTERS = 10_000_000
 Numbered = Iterator[tuple[str, Any]]
@@ -61,7 +62,7 @@ class Row:
 
     def number(self, *columns: str) -> float:
         """A decimal comma is read, unless it could be a thousands separator."""
-        text = self.text(*columns)
+        text = self.text(*columns).translate(FULL_WIDTH)
         if not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+|\d+,(\d{1,2}|\d{4,})|0,\d+)([eE][+-]?\d+)?", text):
             raise self.error(f"{columns[0]!r} should be a plain number such as 0.25, not {text!r:.60}.")
         return float(text.replace(",", "."))
@@ -167,7 +168,10 @@ def _check_size(unpacked: int) -> None:
 
 
 def _text(raw: bytes) -> io.StringIO:
-    return io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None)
+    """A code fence around it all, as pasted from a chat, becomes blank lines."""
+    text = raw.decode(json.detect_encoding(raw))
+    fenced = re.fullmatch(r"```\w*(\r?\n.*\n)```\s*", text, re.DOTALL)
+    return io.StringIO(fenced[1] if fenced else text, newline=None)
 
 
 def _json_lines(raw: bytes) -> Numbered:
@@ -221,6 +225,11 @@ def _grid(grid: list[list[str]]) -> Numbered:
     for name in names:
         if name and names.count(name) > 1:
             raise ValueError(f"the header has {name!r} twice.")
+    last = next((cells for row in reversed(grid[top + 1 :]) if (cells := list(filter(_filled, row)))), [])
+    if re.fullmatch(r"(grand )?(totals?|sum):?(\t[\d.,+-]+)+", "\t".join(last), re.IGNORECASE):
+        raise ValueError(
+            "the last row looks like a spreadsheet's total. Delete it, or move it up if it is data."
+        )
     for number, row in enumerate(grid[top + 1 :], top + 2):
         if any(map(_filled, row[len(names) :])):
             raise ValueError(
