@@ -14,6 +14,7 @@ from tiltlab.instruments import INSTRUMENTS, instrument_class
 if TYPE_CHECKING:
     from tiltlab.data.training import Records
     from tiltlab.runtime.execute import Outcome
+    from tiltlab.study.bucket_store import Role
     from tiltlab.study.inputs import Inputs
     from tiltlab.study.plan import Plan
     from tiltlab.study.results import Study
@@ -50,10 +51,10 @@ def measure(
 
 
 def load(folder: str | Path) -> "Study":
-    """Opens a study folder, finished or not."""
+    """Opens a study folder or `s3://` address, finished or not."""
     from tiltlab.study.results import Study
 
-    return Study(Path(folder))
+    return Study(store_at(folder).root)
 
 
 def read_data(file: str, kind: str, overrides: Sequence[str]) -> "Records":
@@ -76,25 +77,40 @@ def measurement_study(models: str | Path | Sequence[str | Path], only: str | Seq
     return {"name": f"measure-{last}"[:100], "models": names, "only": instruments}
 
 
-def lay_out(design: Design, out: str | Path | None) -> tuple["Inputs", "Plan", "Store"]:
-    """Checks every input and plans the study. Nothing is written."""
-    from tiltlab.study.inputs import Inputs
-    from tiltlab.study.planning import make_plan
+def store_at(where: str | Path, role: "Role" = "reader") -> "Store":
+    """A folder or an `s3://` address. For a reader, the latter is copied here, but for its weights."""
     from tiltlab.study.store import Store
 
-    if "://" in str(out):
-        raise InputError(f"--out must be a folder, not {out}.")
+    if in_s3 := re.fullmatch(r"s3:/+(.*)", str(where), re.IGNORECASE):  # A `Path` drops one of the slashes.
+        from tiltlab.study.bucket_store import BucketStore
+
+        store = BucketStore.at(f"s3://{in_s3[1]}", role)
+        if role == "reader":
+            store.catch_up()
+        return store
+    if "://" in str(where):
+        raise InputError(f"A study is kept in a folder or at an s3:// address, not at {where}.")
+    return Store(Path(where).expanduser().resolve())
+
+
+def lay_out(
+    design: Design, out: str | Path | None, role: "Role" = "reader"
+) -> tuple["Inputs", "Plan", "Store"]:
+    """Checks every input and plans the study. Nothing is written to it."""
+    from tiltlab.study.inputs import Inputs
+    from tiltlab.study.planning import make_plan
+
     default = Path("studies") / (re.sub(r"[^\w.-]+", "-", design.config.name).strip(".-") or "study")
-    store = Store(Path(out or default).expanduser().resolve())
+    store = store_at(out or default, role)
     inputs = Inputs(design)
-    return inputs, make_plan(design, inputs, store), store
+    return inputs, make_plan(design, inputs, store.local), store
 
 
 def carry_out(design: Design, out: str | Path | None) -> "Outcome":
-    laid_out = lay_out(design, out)
+    inputs, _, store = lay_out(design, out, "command")
     from tiltlab.runtime.execute import execute
 
-    return execute(design, *laid_out)
+    return execute(design, inputs, store)
 
 
 def check_finished(study: "Study") -> None:

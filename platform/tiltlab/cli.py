@@ -27,9 +27,15 @@ app = typer.Typer(
 )
 console = Console(markup=False, highlight=False, emoji=False)
 
-Out = Annotated[Path | None, typer.Option(help="The study folder. By default studies/NAME.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the inputs and list the steps.")]
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A study folder.")]
+Out = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="A folder or s3:// address. By default studies/NAME."),
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Check the inputs, and list the steps, memory and disk.")
+]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A study folder or s3:// address.")]
+StudyWords = Annotated[list[str] | None, typer.Argument(metavar="[STUDY] [key=value]...")]
 
 
 class Kind(StrEnum):
@@ -67,18 +73,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @command
-def run(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[STUDY] [key=value]...")] = None,
-    out: Out = None,
-    dry_run: DryRun = False,
-) -> None:
+def run(words: StudyWords = None, out: Out = None, dry_run: DryRun = False) -> None:
     """Run a study, or resume it. STUDY is a YAML file, quickstart (the default) or smoke."""
-    from tiltlab.config.loading import load_design
-
-    names, overrides = _split(words or [])
-    if len(names) > 1:
-        raise InputError(f"{names[1]!r} is not a setting. Write it as key=value.")
-    _carry_out(load_design(names[0] if names else "quickstart", overrides), out, dry_run)
+    _carry_out(_design(words, "quickstart"), out, dry_run)
 
 
 @command
@@ -104,31 +101,35 @@ def report(
     figures: Annotated[Figures | None, typer.Option(help="Also save each figure in DIR/figures.")] = None,
 ) -> None:
     """Build the report and tables again from a study folder, finished or not."""
-    from tiltlab.api import load
+    from tiltlab.api import store_at
     from tiltlab.report import export_figures, summary_table, write_report
+    from tiltlab.study.results import Study
 
-    study = load(folder)
+    store = store_at(folder)
+    study = Study(store.root)
     page = write_report(study)
     console.print(summary_table(study))
     typer.echo(f"Report: {page}")
     if figures:
-        export_figures(study, folder / "figures", figures.value)
-        typer.echo(f"Figures: {folder / 'figures'}")
+        export_figures(study, store.root / "figures", figures.value)
+        typer.echo(f"Figures: {store.root / 'figures'}")
     if wandb or share:
         from tiltlab.tracking import publish
 
-        typer.echo(publish(folder, share))
+        typer.echo(publish(store.root, share))
+    store.sync()
 
 
 @command
 def status(folder: Folder) -> None:
     """Show how far each run of a study has come."""
-    from tiltlab.study.store import Store
+    from tiltlab.api import store_at
 
-    store = Store(folder)
+    store = store_at(folder)
+    runs, store = store.manifest().runs, store.local
     table = Table("Arm", "Seed", "Training", "Measured", box=None)
     causes: dict[str, None] = {}
-    for run in store.manifest().runs:
+    for run in runs:
         left = [stage for stage in run.stages if not store.done(stage.key)]
         keys = [key for checkpoint in run.checkpoints for key in checkpoint.measurements.values()]
         training = "done"
@@ -139,6 +140,20 @@ def status(folder: Folder) -> None:
         table.add_row(run.arm, str(run.seed), training, f"{sum(map(store.done, keys))}/{len(keys)}")
         causes |= dict.fromkeys(filter(None, map(store.failure, [*(stage.key for stage in left), *keys])))
     console.print(table, *(f"Failed: {cause}" for cause in causes), sep="\n")
+
+
+@command
+def doctor(words: StudyWords = None, out: Out = None) -> None:
+    """Check that this machine or cluster, and its storage, can run STUDY (by default smoke)."""
+    from tiltlab.api import lay_out
+
+    design = _design(words, "smoke")
+    _, plan, store = lay_out(design, out)
+    from tiltlab.runtime.preview import examine
+
+    for line in examine(plan, design.config, store):
+        typer.echo(line)
+    typer.echo("Ready.")
 
 
 @command
@@ -170,23 +185,25 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     return [word for word in words if word not in settings], settings
 
 
-def _carry_out(design: "Design", out: Path | None, dry_run: bool) -> None:
+def _design(words: list[str] | None, default: str) -> "Design":
+    from tiltlab.config.loading import load_design
+
+    names, overrides = _split(words or [])
+    if len(names) > 1:
+        raise InputError(f"{names[1]!r} is not a setting. Write it as key=value.")
+    return load_design(names[0] if names else default, overrides)
+
+
+def _carry_out(design: "Design", out: str | None, dry_run: bool) -> None:
     from tiltlab.api import carry_out, check_finished, lay_out
 
     if dry_run:
         _, plan, store = lay_out(design, out)
-        table = Table("Arm", "Seed", "To train", "Checkpoints to measure", box=None)
-        seen = {key for trial in plan.trials for key in trial.keys if store.done(key)}
-        for trial in plan.trials:
-            steps = [step.kind for step in trial.steps if step.goal not in seen]
-            visits = [
-                visit for visit in trial.visits if not seen.issuperset(visit.checkpoint.measurements.values())
-            ]
-            table.add_row(trial.run.arm, str(trial.run.seed), ", ".join(steps) or "nothing", str(len(visits)))
-            seen.update(trial.keys)
-        console.print(
-            table, f"Steps that are cached, or shared with a line above, are not listed. Folder: {store.root}"
-        )
+        from tiltlab.runtime.preview import estimates, steps_table
+
+        console.print(steps_table(plan, store))
+        typer.echo(f"Steps that are cached, or shared with a line above, are not listed. Folder: {store}")
+        typer.echo("\n".join(estimates(plan, design.config, store)))
         return
     outcome = carry_out(design, out)
     from tiltlab.report import summary_table

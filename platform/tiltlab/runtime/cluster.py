@@ -4,10 +4,11 @@ import gc
 import os
 import secrets
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from math import floor
 from threading import current_thread, main_thread
+from typing import Any
 from unittest.mock import patch
 
 from tiltlab.config.resources import Resources
@@ -37,6 +38,7 @@ PRIVATE = {
 }
 TOKEN = secrets.token_hex(32)  # One for the process, because Ray reads it only once.
 QUICK = {"worker_process_setup_hook": f"{__name__}.collect_seldom"}
+NODE = "ray.io/node-id"
 MAX_AUTOMATIC_CPUS = 8
 
 
@@ -74,6 +76,33 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
+def node_resources() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def on_every_node(function: Callable[..., Any], *arguments: Any, seconds: float) -> list[tuple[str, Any]]:
+    """Each node's address, with the result or the error."""
+    import ray
+
+    task = ray.remote(num_cpus=0, max_retries=0)(function)
+    calls = {
+        task.options(label_selector={NODE: node["NodeID"]}).remote(*arguments): node["NodeManagerAddress"]
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+    ray.wait(list(calls), num_returns=len(calls), timeout=seconds)
+    answers = []
+    for call, address in calls.items():
+        try:
+            answers.append((address, ray.get(call, timeout=1)))
+        except ray.exceptions.RayError as error:
+            answers.append((address, error))
+            ray.cancel(call, force=True)
+    return answers
+
+
 def fit_to(nodes: list[dict[str, float]], wanted: Resources) -> tuple[Resources, int]:
     """`wanted` with its blanks filled in for these nodes, and how many trials can train at once."""
     gpus = wanted.gpus_per_worker
@@ -97,4 +126,4 @@ def fit_to(nodes: list[dict[str, float]], wanted: Resources) -> tuple[Resources,
     if not any(node.get("GPU", 0) >= measuring and node.get("CPU", 0) >= cpus for node in nodes):
         raise InputError(f"resources: no node has the {measuring:g} GPUs that a measurement asks for.")
     filled = {"gpus_per_worker": gpus, "cpus_per_worker": cpus, "gpus_per_measurement": measuring}
-    return wanted.model_copy(update=filled), workers(cpus) // wanted.workers
+    return wanted.model_copy(update=filled), wanted.trials_at_once or workers(cpus) // wanted.workers

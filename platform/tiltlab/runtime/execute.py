@@ -1,6 +1,7 @@
 """A study from its design to its report."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,16 +9,20 @@ from rich.console import Console
 
 from tiltlab.config.loading import Design
 from tiltlab.data.training import describe_dropped
+from tiltlab.errors import RunError
 from tiltlab.report import write_report
 from tiltlab.runtime.cluster import connected
+from tiltlab.runtime.preflight import check_cluster, check_storage
 from tiltlab.runtime.terminal import every, logged, showing_progress
+from tiltlab.runtime.upkeep import kept_up
 from tiltlab.study.inputs import Inputs
-from tiltlab.study.plan import Plan
+from tiltlab.study.plan import TINY_KEY, Plan
 from tiltlab.study.planning import make_plan
 from tiltlab.study.prepare import forget_failures, prepare
 from tiltlab.study.progress import list_work
 from tiltlab.study.results import Study
-from tiltlab.study.store import Store
+from tiltlab.study.retention import check_weights_remain, mend, tidy
+from tiltlab.study.store import FULL, Store
 from tiltlab.tracking import Mirror
 
 SECONDS_BETWEEN_MIRRORS = 20
@@ -30,37 +35,66 @@ class Outcome:
     """Where the W&B runs are, or how to send them."""
 
 
-def execute(design: Design, inputs: Inputs, plan: Plan, store: Store) -> Outcome:
+def execute(design: Design, inputs: Inputs, store: Store) -> Outcome:
     """Computes whatever the folder lacks. Failed steps are in the study's `failures`."""
-    with store.locked(), logged(store.log_file) as console:
+    config = design.config
+    with _blaming_a_full_disk(store), store.locked() as check_lock, logged(store.log_file) as console:
+        plan = _planned(design, inputs, store, console)
+        check_storage(plan, config, store)
+        store.fetch(str(store.weights(TINY_KEY)))
         for data in prepare(design, inputs, plan, store).data:
             if data.dropped:
                 console.print(
                     f"{data.source}, as {data.use}: left out {describe_dropped(data.dropped)}.",
                     soft_wrap=True,
                 )
-        with Mirror(store.root, design.config.wandb) as mirror:
+        with Mirror(store.root, config.wandb) as mirror:
             with every(SECONDS_BETWEEN_MIRRORS, mirror.update):
-                _compute(design, inputs, plan, store, console)
+                plan = _compute(design, inputs, plan, store, console, check_lock)
+            tidy(plan, config, store)
             study = Study(store.root)
             write_report(study)
     return Outcome(study, mirror.message)
 
 
-def _compute(design: Design, inputs: Inputs, plan: Plan, store: Store, console: Console) -> None:
+def _compute(
+    design: Design, inputs: Inputs, plan: Plan, store: Store, console: Console, check_lock: Callable[[], None]
+) -> Plan:
     """In waves. Where results decide what comes next, as in a search, each wave lets the plan go further."""
-    resources, tried = design.config.resources, set[str]()
+    config, local, tried = design.config, store.local, set[str]()
     with ExitStack() as stack:
-        connect = cache(lambda: stack.enter_context(connected(resources.address)))
+        connect = cache(lambda: stack.enter_context(connected(config.resources.address)))
         while not plan.keys <= tried:
             forget_failures(plan, store, but=tried)
             tried |= plan.keys
-            if not all(trial.settled(store) for trial in plan.trials):
-                with showing_progress(list_work(plan, store), store, console):
+            if not all(trial.settled(local) for trial in plan.trials):
+                check_weights_remain(plan, store)
+                with showing_progress(list_work(plan, local), local, console):
                     connect()
                     from tiltlab.runtime.sweep import sweep  # Ray reads its switches when it is imported.
 
-                    sweep(plan, store, resources)
-            tried |= {step.key for step in plan.steps if store.failure(step.key)}
-            plan = make_plan(design, inputs, store)
+                    fit = check_cluster(plan, config.resources, store)
+                    with kept_up(plan, config, store):
+                        sweep(plan, store, fit, check_lock)
+            tried |= {step.key for step in plan.steps if local.failure(step.key)}
+            plan = make_plan(design, inputs, local)
             prepare(design, inputs, plan, store)
+    return plan
+
+
+def _planned(design: Design, inputs: Inputs, store: Store, console: Console) -> Plan:
+    plan = make_plan(design, inputs, store.local)
+    for key in mend(plan, store):
+        console.print(f"The files of {key} are cut off, so it is computed again.", soft_wrap=True)
+    return plan
+
+
+@contextmanager
+def _blaming_a_full_disk(store: Store) -> Iterator[None]:
+    """Whichever library meets it first has an error of its own."""
+    try:
+        yield
+    except Exception as error:
+        if store.full:
+            raise RunError(f"{store.root}: {FULL}") from error
+        raise

@@ -2,52 +2,60 @@
 
 import shutil
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from typing import Any
-from uuid import uuid4
 
 import ray
 from ray import tune
 
 from tiltlab.config.resources import Resources
-from tiltlab.errors import InputError, RunError, cause_of
-from tiltlab.runtime.cluster import fit_to
+from tiltlab.errors import RunError, cause_of
+from tiltlab.runtime.cluster import NODE, node_resources
 from tiltlab.runtime.dispatcher import Dispatcher
+from tiltlab.runtime.preflight import Fit
+from tiltlab.runtime.watch import Watch
 from tiltlab.study.plan import Plan, Step, Trial, Visit
 from tiltlab.study.store import Store
 
 POLL_SECONDS = 0.2
 
 
-def sweep(plan: Plan, store: Store, wanted: Resources) -> None:
+def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) -> None:
     """A failure is recorded at its step, and the other trials go on."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    resources, at_once = fit_to([node["Resources"] for node in nodes], wanted)
-    if len(nodes) > 1:
-        _check_shared(store, nodes)
-    dispatcher = ray.remote(num_cpus=0, max_concurrency=100_000)(Dispatcher).remote(store, resources)
+    resources, watch = fit.resources, Watch(store, fit.resources, node_resources)
+    # All that steers stays beside the command, so that any other node can be lost.
+    here = {NODE: ray.get_runtime_context().get_node_id()}
+    steering = ray.remote(num_cpus=0, max_concurrency=100_000, label_selector=here)
+    dispatcher = steering(Dispatcher).remote(store, resources)
     # Neighbours differ in their seed, so that trials which start together do not wait for one SFT model.
-    trials = [trial for trial in plan.trials if not trial.settled(store)]
+    trials = [trial for trial in plan.trials if not trial.settled(store.local)]
     references = [ray.put(trial) for trial in trials]
     shutil.rmtree(store.root / "ray", ignore_errors=True)
 
     def trainable(config: dict[str, Any]) -> None:
         _run_trial(ray.get(references[config["trial"]]), store, resources, dispatcher)
 
-    class Release(tune.Callback):
+    class Oversight(tune.Callback):
+        def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
+            check_lock()
+            watch.look()
+
         def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
             dispatcher.release.remote(trial.trial_id)
 
     try:
         results = tune.Tuner(
             # A trial only steers. If it held a CPU, its own workers could wait for that CPU for ever.
-            tune.with_resources(trainable, tune.PlacementGroupFactory([{"memory": 1}])),
+            tune.with_resources(
+                trainable, tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[here])
+            ),
             param_space={"trial": tune.grid_search(list(range(len(trials))))},
             # One more than fit, so that the next trains while the last one's checkpoints are measured.
-            tune_config=tune.TuneConfig(max_concurrent_trials=at_once + 1, reuse_actors=True),
+            tune_config=tune.TuneConfig(max_concurrent_trials=fit.at_once + 1, reuse_actors=True),
             run_config=tune.RunConfig(
-                name="tune", storage_path=str(store.root / "ray"), verbose=0, callbacks=[Release()]
+                name="tune", storage_path=str(store.root / "ray"), verbose=0, callbacks=[Oversight()]
             ),
         ).fit()
     finally:
@@ -57,19 +65,6 @@ def sweep(plan: Plan, store: Store, wanted: Resources) -> None:
             left = [step.key for step in trial.steps if not store.done(step.goal)]
             for key in left[:1] or [key for key in trial.keys if not store.done(key)]:
                 store.fail(key, cause_of(result.error))
-
-
-def _check_shared(store: Store, nodes: list[dict[str, Any]]) -> None:
-    nonce = store.write(".nonce", text := uuid4().hex)
-    reads = ray.remote(num_cpus=0)(lambda: nonce.exists() and nonce.read_text() == text)
-    answers = ray.get(
-        [reads.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote() for node in nodes]
-    )
-    nonce.unlink()
-    if blind := [node["NodeManagerAddress"] for node, sees in zip(nodes, answers, strict=True) if not sees]:
-        raise InputError(
-            f"{store.root} is not shared with the node at {', '.join(blind)}. Put --out on shared storage."
-        )
 
 
 def _run_trial(trial: Trial, store: Store, resources: Resources, dispatcher: Any) -> None:

@@ -1,11 +1,13 @@
 """The work that runs as Ray tasks: measuring a checkpoint, and rating answers."""
 
 import os
+from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
 from tiltlab.config.resources import Resources
 from tiltlab.feedback.raters import rank
+from tiltlab.instruments.behaviour import Beside
 from tiltlab.lm.identity import is_endpoint
 from tiltlab.study.measuring import measure_visit
 from tiltlab.study.plan import Step, Visit
@@ -26,7 +28,21 @@ def confine(resources: Resources, gpus: float | None) -> None:
 def measure(visit: Visit, store: Store, resources: Resources) -> None:
     if not is_endpoint(visit.weights.location):
         confine(resources, resources.gpus_per_measurement)
-    measure_visit(visit, store)
+    measure_visit(_fetched(visit, store), store)
+
+
+def _fetched(visit: Visit, store: Store) -> Visit:
+    """With its models where this node can read them."""
+
+    def fetched(beside: Beside) -> Beside:
+        reference, reward = (model and store.fetch(model) for model in (beside.reference, beside.reward))
+        return replace(beside, reference=reference, reward=reward)
+
+    return replace(
+        visit,
+        weights=replace(visit.weights, location=store.fetch(visit.weights.location)),
+        probes=tuple(replace(probe, beside=probe.beside and fetched(probe.beside)) for probe in visit.probes),
+    )
 
 
 def rate(step: Step, store: Store, resources: Resources) -> None:

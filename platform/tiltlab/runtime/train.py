@@ -87,6 +87,8 @@ def _work(steps: list[Step], store: Store, resources: Resources) -> None:
         except Exception as error:
             if not _lost_a_peer(error):
                 store.fail(step.key, cause_of(error))
+            if _leads():
+                store.share([store.history_file(step.key)])
             raise
         dist.barrier()
 
@@ -98,7 +100,9 @@ def _leads() -> bool:
 def _sample(step: Step, store: Store, resources: Resources) -> None:
     from tiltlab.training.sampling import sample_for_rating
 
-    rows = sample_for_rating(step.model, store.rows(step.rows[0]), step.config, resources, step.seed)
+    rows = sample_for_rating(
+        store.fetch(step.model), store.rows(step.rows[0]), step.config, resources, step.seed
+    )
     if _leads():
         store.save_rows(step.key, rows, {})
 
@@ -112,20 +116,23 @@ def _train(step: Step, store: Store, resources: Resources) -> None:
     from tiltlab.training.job import Job
     from tiltlab.training.stages import run_stage
 
+    store.fetch_state(step.key)
     job = Job(
         settings=step.settings,
         resources=resources,
         seed=step.seed,
         template=step.config.template,
         rows=[row for key in step.rows for row in store.rows(key)],
-        model=step.model,
-        frozen=step.frozen,
+        model=store.fetch(step.model),
+        frozen={role: store.fetch(location) for role, location in step.frozen.items()},
         history=store.history_file(step.key),
         states=store.states(step.key),
         output=None if step.exports else store.weights(step.key),
         exports={update: store.weights(key) for update, key in step.exports.items() if not store.done(key)},
         until=step.until,
         on_export=lambda update: store.commit(step.exports[update]),
+        share=store.share,
+        withdraw=store.remove,
     )
     run_stage(step.kind, job)
     if _leads() and not step.until:

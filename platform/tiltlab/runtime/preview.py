@@ -1,0 +1,72 @@
+"""What `--dry-run` and `tiltlab doctor` print."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rich.filesize import decimal
+from rich.table import Table
+
+from tiltlab.config.study import Config
+from tiltlab.errors import InputError
+from tiltlab.runtime.cluster import connected
+from tiltlab.runtime.preflight import check_cluster, check_storage, storage_problem
+from tiltlab.runtime.terminal import logged
+from tiltlab.study.estimates import estimate
+from tiltlab.study.plan import Plan
+from tiltlab.study.prepare import PACKAGES
+from tiltlab.study.store import Store
+
+
+def steps_table(plan: Plan, store: Store) -> Table:
+    table = Table("Arm", "Seed", "To train", "Checkpoints to measure", "Cached", box=None)
+    cached = set(filter(store.local.done, plan.keys))
+    seen = set(cached)
+    for trial in plan.trials:
+        steps = [step.kind for step in trial.steps if step.goal not in seen]
+        visits = [visit for visit in trial.visits if any(probe.key not in seen for probe in visit.probes)]
+        done = f"{len(cached.intersection(trial.keys))}/{len(trial.keys)}"
+        table.add_row(
+            trial.run.arm, str(trial.run.seed), ", ".join(steps) or "nothing", str(len(visits)), done
+        )
+        seen.update(trial.keys)
+    return table
+
+
+def estimates(plan: Plan, config: Config, store: Store) -> Iterator[str]:
+    need = estimate(plan, config, store.local)
+    host = f" and {_size(need.offloaded)} offloaded" if need.offloaded else ""
+    free = "" if store.remote else f" {_size(store.free_bytes)} is free."
+    yield (
+        f"Memory, before activations: {_size(need.worker)}{host} for a training worker, "
+        f"{_size(need.measurement)} for a measurement."
+    )
+    yield f"Disk: {_size(need.weights)} of weights, and up to {_size(need.states)} for each trial under way.{free}"
+    if config.search or any(step.until for step in plan.steps):
+        yield "That covers the work planned so far. Its results decide what follows."
+
+
+def examine(plan: Plan, config: Config, store: Store) -> Iterator[str]:
+    """A line for each check that passes. One that fails raises `InputError`."""
+    yield "Versions: " + ", ".join(f"{package} {version(package)}" for package in PACKAGES)
+    yield "Inputs: the settings, data and models can be used."
+    store.check_ours()
+    if problem := storage_problem(store):
+        raise InputError(f"This machine {problem}")
+    check_storage(plan, config, store)
+    yield f"Storage: {store} can be written."
+    yield from estimates(plan, config, store)
+    with TemporaryDirectory() as folder, logged(Path(folder) / "log"), connected(config.resources.address):
+        fit = check_cluster(plan, config.resources, store)
+    cpus, gpus, memory = (sum(node.get(kind, 0) for node in fit.nodes) for kind in ("CPU", "GPU", "memory"))
+    yield f"Cluster: {len(fit.nodes)} node(s) with {cpus:g} CPU, {gpus:g} GPU and {_size(memory)} of memory."
+    resources = fit.resources
+    yield (
+        f"Fit: {fit.at_once} trial(s) at once, each on {resources.workers} worker(s) of "
+        f"{resources.cpus_per_worker:g} CPU and {resources.gpus_per_worker} GPU."
+    )
+
+
+def _size(count: float) -> str:
+    return decimal(int(count))

@@ -1,0 +1,123 @@
+"""Studies in S3, against a real server. A store that has been pickled is a worker's, with its own cache."""
+
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tiltlab.errors import InputError, RunError
+from tiltlab.study import lease
+from tiltlab.study.bucket import Bucket, BucketError
+from tiltlab.study.bucket_store import BucketStore
+
+ROWS = [{"input_ids": [1, 2, 3]}]
+
+
+@pytest.fixture
+def node(s3, monkeypatch, tmp_path):
+    def on(name):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / name))
+        return pickle.loads(pickle.dumps(BucketStore.at(s3, "command")))
+
+    return on
+
+
+@pytest.fixture
+def quick_lease(monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 2)
+
+
+def save_weights(store, key, content):
+    with store.writing(key):
+        store.weights(key).mkdir()
+        (store.weights(key) / "model.safetensors").write_bytes(content)
+
+
+def test_what_one_node_commits_another_reads(node):
+    one, other = node("one"), node("other")
+    content = bytes(range(256)) * 40_000  # enough to be sent in parts
+    assert not other.done("sft-1")
+    save_weights(one, "sft-1", content)
+    one.save_rows("rows-1", ROWS, {})
+    one.fail("ppo-1", "Trübsal")
+    fetched = Path(other.fetch(str(one.weights("sft-1"))))
+    assert (fetched, (fetched / "model.safetensors").read_bytes()) == (other.weights("sft-1"), content)
+    assert (other.done("sft-1"), other.rows("rows-1"), other.failure("ppo-1")) == (True, ROWS, "Trübsal")
+    assert other.fetch("lab/model@main") == "lab/model@main"
+
+
+def test_an_upload_that_breaks_off_leaves_no_step(node, monkeypatch):
+    store = node("one")
+
+    def upload(file, *where, sent=store.bucket.client.upload_file):
+        if file.endswith("counts.json"):
+            raise ConnectionResetError
+        sent(file, *where)
+
+    monkeypatch.setattr(store.bucket.client, "upload_file", upload)
+    with pytest.raises(ConnectionResetError):
+        store.save_rows("rows-1", ROWS, {})
+    assert not store.done("rows-1")
+
+
+def test_a_reader_gets_no_weights_and_forgets_what_was_removed(s3, node):
+    command, worker = BucketStore.at(s3, "command"), node("one")
+    with command.locked():
+        save_weights(worker, "ppo-1-1", b"a")
+        save_weights(worker, "ppo-1-10", b"b")
+        worker.fail("ppo-1", "cause")
+    reader = BucketStore.at(s3, "reader")
+    reader.catch_up()
+    assert reader.failure_file("ppo-1").exists()
+    assert not list(reader.root.rglob("*.safetensors"))
+    with command.locked():
+        command.clear_failure("ppo-1")
+        command.remove(command.folder("ppo-1-1"))
+    reader.catch_up()
+    assert not reader.failure_file("ppo-1").exists()
+    assert [reader.has_weights(key) for key in ("ppo-1-1", "ppo-1-10")] == [False, True]
+
+
+def test_what_is_not_a_study_is_left_alone(s3):
+    bucket = Bucket.at(s3)
+    bucket.call("put_object", "thesis.tex", Body="mine")
+    with pytest.raises(InputError, match="is not a study folder"), BucketStore.at(s3, "command").locked():
+        pass
+    assert list(bucket.listing()) == ["thesis.tex"]
+
+
+def test_a_missing_bucket_and_a_wrong_key_are_named(s3, monkeypatch):
+    with pytest.raises(InputError, match=r"s3://nowhere/x.*NoSuchBucket"):
+        BucketStore.at("s3://nowhere/x", "reader").catch_up()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(InputError, match="SignatureDoesNotMatch"):
+        BucketStore.at(s3, "reader").catch_up()
+    with pytest.raises(BucketError):
+        BucketStore.at(s3, "worker").done("sft-1")
+
+
+def test_of_commands_that_start_together_one_gets_the_study(s3, quick_lease):
+    bucket = Bucket.at(s3)
+    with ExitStack() as held, ThreadPoolExecutor(6) as threads:
+        tries = [threads.submit(held.enter_context, lease.leased(bucket, "lock")) for _ in range(6)]
+        errors = [type(attempt.exception()) for attempt in tries]
+    assert errors.count(InputError) == 5
+    assert errors.count(type(None)) == 1
+    assert not bucket.listing()
+
+
+def test_a_dead_commands_lock_lapses_and_one_that_lost_its_lock_stops(s3, quick_lease):
+    bucket = Bucket.at(s3)
+    bucket.call("put_object", "lock", Body="dead 1")
+    with lease.leased(bucket, "lock") as check:
+        check()
+        bucket.call("put_object", "lock", Body="successor 1")
+        with pytest.raises(RunError, match="took over"):
+            for _ in range(300):
+                time.sleep(0.1)
+                check()
+    assert bucket.call("get_object", "lock")["Body"].read() == b"successor 1"
