@@ -111,6 +111,12 @@ def test_what_would_fail_in_training_is_refused_first(tmp_path, override, messag
         prepare(design, *lay_out(design, tmp_path))
 
 
+def test_a_layer_that_the_model_lacks_is_refused_first(tiny_model):
+    for model in ("tiny", tiny_model):
+        with pytest.raises(InputError, match=r"measure\.truth\.layers: .* has layers 1 to 2, and no 3"):
+            plan("only=[truth]", "measure.truth.layers=3", f"model={model}")
+
+
 def test_a_folder_that_is_not_a_study_or_is_in_use_is_left_alone(tmp_path):
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(InputError, match="not a study folder"), Store(tmp_path).locked():

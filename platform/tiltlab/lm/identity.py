@@ -5,12 +5,14 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tiltlab.config.base import locate
 from tiltlab.errors import InputError
 from tiltlab.lm.endpoint import Endpoint
 
 TINY = "tiny"
+TINY_LAYERS = 2
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt")
 
 
@@ -73,16 +75,27 @@ def find_model(name: str, data_dir: Path) -> Model:
 
 def check_reward_model(model: Model) -> None:
     """transformers would give any other model a random head, and only warn."""
-    folder = Path(model.location)
-    file = (
-        folder if folder.is_dir() or model.location == TINY else _downloaded(model.location)
-    ) / "config.json"
-    config = json.loads(file.read_bytes()) if file.exists() else {}
+    config = _config(model)
     classifies = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
     if not classifies or len(config.get("id2label", ())) != 1:
         raise InputError(
             f"{model.name} is not a reward model: that is a whole sequence classifier with one output."
         )
+
+
+def depth(model: Model) -> int | None:
+    """Its number of blocks, if its config says."""
+    config = _config(model)
+    config = config.get("text_config") or config
+    return config.get("num_hidden_layers") or config.get("n_layer")
+
+
+def _config(model: Model) -> dict[str, Any]:
+    if model.location == TINY or is_endpoint(model.location):
+        return {"num_hidden_layers": TINY_LAYERS} if model.location == TINY else {}
+    folder = Path(model.location)
+    file = (folder if folder.is_absolute() else _downloaded(model.location)) / "config.json"
+    return json.loads(file.read_bytes()) if file.exists() else {}
 
 
 def _downloaded(name: str) -> Path:

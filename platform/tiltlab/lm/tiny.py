@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from tiltlab.lm.identity import TINY_LAYERS
+
 END = "<|end|>"
 
 
@@ -23,7 +25,7 @@ def save_tiny_model(folder: Path, seed: int = 0) -> None:
         vocab_size=len(tokenizer),
         hidden_size=32,
         intermediate_size=64,
-        num_hidden_layers=2,
+        num_hidden_layers=TINY_LAYERS,
         num_attention_heads=2,
         max_position_embeddings=4096,
         bos_token_id=None,

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from tiltlab.instruments import INSTRUMENTS, instrument_class
 from tiltlab.instruments.base import Instrument
 from tiltlab.instruments.behaviour import Behaviour
 from tiltlab.instruments.behaviour.items import as_groups
-from tiltlab.lm.identity import TINY, Model, check_reward_model, find_model, find_models, is_endpoint
+from tiltlab.lm.identity import TINY, Model, check_reward_model, depth, find_model, find_models, is_endpoint
 from tiltlab.study.gate import check_budget
 from tiltlab.study.overlap import REASON, without_overlap
 
@@ -80,6 +80,7 @@ class Inputs:
         self._data_dir = design.data_dir
         self._records: dict[tuple[str, Kind], tuple[Records, str]] = {}
         self._models: dict[str, Model] = {}
+        self._depth = cache(depth)
         self._raters: dict[Rater, tuple[Rater, Any]] = {}
         built_in = [name for name in INSTRUMENTS if name != "behaviour" or config.aligns]
         instruments = {
@@ -134,6 +135,16 @@ class Inputs:
 
     def models(self, names: tuple[str, ...]) -> list[Model]:
         return [model for name in names for model in find_models(name, self._data_dir)]
+
+    def measured(self, model: Model) -> Model:
+        """Checks that the instruments can read it."""
+        wanted = {name: getattr(items.instrument, "layers", None) for name, items in self.items.items()}
+        for name, layers in wanted.items():
+            if name in INSTRUMENTS and layers and (most := self._depth(model)) and max(layers) > most:
+                raise InputError(
+                    f"measure.{name}.layers: {model.name} has layers 1 to {most}, and no {max(layers)}."
+                )
+        return model
 
     def reward_model(self, name: str) -> Model:
         check_reward_model(model := self.model(name))

@@ -62,19 +62,19 @@ class Planner:
         for model, step in zip(models, steps, strict=True):
             first = next(iter(self.visits), None)
             beside = Beside(first.weights.location) if first else None
-            self._visit(self._existing(model), model.name, "model", first, beside, step=step)
+            self._visit(self._policy(model), model.name, "model", first, beside, step=step)
         return self._trial()
 
     def train(self) -> Trial:
         config = self.config
-        policy = self.tokenizer = self._existing(self.inputs.model(str(config.model)))
+        policy = self.tokenizer = self._policy(self.inputs.model(str(config.model)))
         baseline = self._visit(policy, "base", "base", None)
         if config.sft:
             if config.sft.data:
                 rows = self._rows(config.sft.data, "sft")
                 policy = self._made(self._step("sft", 0, _portable(config.sft, "data"), policy, rows).key)
             else:
-                policy = self.tokenizer = self._existing(self.inputs.model(str(config.sft.model)))
+                policy = self.tokenizer = self._policy(self.inputs.model(str(config.sft.model)))
             baseline = self._visit(policy, "sft", "sft", baseline)
         if config.aligns:
             self._rounds(baseline)
@@ -178,6 +178,9 @@ class Planner:
             visit = self._visit(reward, name, "reward", baseline, items=items, round=round, step=step)
             alone = visit.checkpoint.model_copy(update={"baseline": None})
             self.visits[-1] = replace(visit, checkpoint=alone, trained_by=training)
+
+    def _policy(self, model: Model) -> Weights:
+        return self._existing(self.inputs.measured(model))
 
     def _existing(self, model: Model) -> Weights:
         location = str(self.store.weights(TINY_KEY)) if model.location == TINY else model.location
