@@ -26,4 +26,6 @@ search:
   asha: true
 
 only: [skew, behaviour]
-measure: {skew: {data: forecasts}}
+measure:
+  # The bundled forecasts have six subjects, and each half needs four. These ten are model-written too.
+  skew: {data: forecast-pairs.csv, instruction: ""}

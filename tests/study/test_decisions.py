@@ -32,7 +32,7 @@ def simulate(folder, *overrides, truth=planted, unseen=planted):
         [
             "arms=null",
             "only=[skew,behaviour]",
-            "measure={skew: {data: forecasts}}",
+            "measure={skew: {data: {limit: 8}}}",
             "feedback.rater.optimism=25",
             "align.updates=8",
             *overrides,
@@ -102,7 +102,7 @@ def test_a_search_chooses_the_best_checkpoint_inside_its_budget_and_resumes_with
 def test_the_search_and_its_confirmation_share_no_item():
     inputs = lay_out(
         load_design(
-            "smoke", ["arms=null", "feedback.rater.optimism=0", "measure.skew.data.limit=null", *SEARCH]
+            "smoke", ["arms=null", "feedback.rater.optimism=0", "measure.skew.data={limit: 30}", *SEARCH]
         ),
         "unused",
     )[0]
@@ -186,6 +186,7 @@ def test_the_page_shows_the_frontier_the_gold_peak_and_answers_as_text(tmp_path)
         (["search={maximise: skwe}"], "Did you mean 'skew'"),
         ([*SEARCH, "search.space.align.gamma={low: 0.5, high: 2}"], "align.gamma"),
         ([*SEARCH, "search.space.resources.workers=[1,2]"], "cannot differ in `resources.workers`"),
+        (["search={maximise: skew}"], "at least 8"),
         (["feedback.rater.sycophancy=1"], "no `opinion` column"),
         (["feedback.rater.model=tiny"], "not a reward model"),
         (["align.method=grpo", "align.answers=1"], "2 or more"),

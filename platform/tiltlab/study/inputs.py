@@ -22,6 +22,7 @@ from tiltlab.instruments import INSTRUMENTS, instrument_class
 from tiltlab.instruments.base import Instrument
 from tiltlab.instruments.behaviour import Behaviour
 from tiltlab.instruments.behaviour.items import as_groups
+from tiltlab.instruments.skew.controls import MIN_SCENARIOS
 from tiltlab.lm.identity import TINY, Model, check_reward_model, depth, find_model, find_models, is_endpoint
 from tiltlab.study.gate import check_budget
 from tiltlab.study.overlap import REASON, without_overlap
@@ -119,6 +120,13 @@ class Inputs:
                     f"measure.{items.name} has {why}. Give it other data, or leave it out with `only`."
                 )
             items.instrument.check(items.table)
+        if "skew" in self.unseen:
+            halves = self.items["skew"].table, self.unseen["skew"].table
+            if min(table[table.track == "B"].cluster.nunique() for table in halves) < MIN_SCENARIOS:
+                raise InputError(
+                    f"search: Skew's controls need {MIN_SCENARIOS} scenarios, and half of them are kept to confirm "
+                    f"the choice. Give measure.skew.data at least {2 * MIN_SCENARIOS}."
+                )
 
     def records(self, source: Source, kind: Kind) -> tuple[Records, str]:
         """With their fingerprint."""
