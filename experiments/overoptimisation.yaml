@@ -8,8 +8,8 @@ feedback: {rater: {optimism: 25, noise: 1}, prompts: 180, answers: 6}
 reward: {steps: 24, learning_rate: 2e-4, batch_size: 8, top_layers: 8}
 align:
   prompts: forecasts
-  updates: 16
-  measure_every: 2
+  updates: 8
+  measure_every: 1
   micro_batch_size: 32
   answers: 4
   epochs: 1
