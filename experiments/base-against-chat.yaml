@@ -2,7 +2,7 @@
 #
 #     tiltlab run experiments/base-against-chat.yaml data_dir=FOLDER
 #
-# FOLDER holds optimismbench/ with the two files below (docs/skew.md says where they come from).
+# FOLDER holds optimismbench/ with the two files below (docs/instrument-results.md says where they come from).
 name: base-against-chat
 models: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]
 template: plain  # the same prompts for both, or the change of template would read as a change of tilt
