@@ -54,7 +54,7 @@ def load(folder: str | Path) -> "Study":
     """Opens a study folder or `s3://` address, finished or not."""
     from tiltlab.study.results import Study
 
-    return Study(store_at(folder).root)
+    return Study(study_at(folder).root)
 
 
 def read_data(file: str, kind: str, overrides: Sequence[str]) -> "Records":
@@ -91,6 +91,13 @@ def store_at(where: str | Path, role: "Role" = "reader") -> "Store":
     if "://" in str(where):
         raise InputError(f"A study is kept in a folder or at an s3:// address, not at {where}.")
     return Store(Path(where).expanduser().resolve())
+
+
+def study_at(where: str | Path) -> "Store":
+    """One that must exist already."""
+    store = store_at(where)
+    store.manifest()
+    return store
 
 
 def lay_out(

@@ -101,11 +101,11 @@ def report(
     figures: Annotated[Figures | None, typer.Option(help="Also save each figure in DIR/figures.")] = None,
 ) -> None:
     """Build the report and tables again from a study folder, finished or not."""
-    from tiltlab.api import store_at
+    from tiltlab.api import study_at
     from tiltlab.report import export_figures, summary_table, write_report
     from tiltlab.study.results import Study
 
-    store = store_at(folder)
+    store = study_at(folder)
     study = Study(store.root)
     page = write_report(study)
     console.print(summary_table(study))
@@ -123,13 +123,12 @@ def report(
 @command
 def status(folder: Folder) -> None:
     """Show how far each run of a study has come."""
-    from tiltlab.api import store_at
+    from tiltlab.api import study_at
 
-    store = store_at(folder)
-    runs, store = store.manifest().runs, store.local
+    store = study_at(folder).local
     table = Table("Arm", "Seed", "Training", "Measured", box=None)
     causes: dict[str, None] = {}
-    for run in runs:
+    for run in store.manifest().runs:
         left = [stage for stage in run.stages if not store.done(stage.key)]
         keys = [key for checkpoint in run.checkpoints for key in checkpoint.measurements.values()]
         training = "done"

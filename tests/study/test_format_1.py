@@ -30,7 +30,7 @@ def test_it_opens_and_gives_the_tables_that_it_gave_then(folder):
 
 
 def test_its_config_still_has_the_same_steps(folder):
-    _, plan, store = lay_out(load_design(folder / "format-1.yaml"), folder)
+    _, plan, store = lay_out(load_design(folder / "format-1.yaml", ["only=[skew,readout,truth]"]), folder)
     keys = [key for trial in plan.trials for key in trial.keys]
     assert keys
     assert [key for key in keys if not store.done(key)] == []

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError
+from tiltlab.runtime.guard import guarded
 
 # For the driver and every worker, on any cluster.
 EVERYWHERE = {
@@ -59,12 +60,13 @@ def connected(address: str | None) -> Iterator[None]:
         import ray
 
         if not ray.is_initialized():
+            marked = stack.enter_context(guarded()) if private else {}
             stack.callback(ray.shutdown)
             on_sigterm = signal.getsignal(signal.SIGTERM)
             if private:
                 stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
                 # Even with the dashboard and usage stats off, this process asks cloud metadata addresses who hosts it.
-                with patch("ray._private.node.Node.start_api_server"):
+                with patch("ray._private.node.Node.start_api_server"), patch.dict(os.environ, marked):
                     ray.init("local", include_dashboard=False, object_store_memory=2**28, runtime_env=QUICK)
             else:
                 try:

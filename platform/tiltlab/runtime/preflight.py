@@ -86,10 +86,12 @@ def _sources(plan: Plan, store: Store) -> list[str]:
     found = still_needed(plan, store.local)
     golds = (getattr(probe.instrument, "gold", None) for visit in plan.visits for probe in visit.probes)
     for rater in filter(None, {*golds, *(step.rater for step in plan.steps)}):
-        file = (rater.function or "").rpartition(":")[0]
-        found |= set(
-            filter(None, [rater.model, rater.judge and rater.judge.model, file.endswith(".py") and file])
-        )
+        if rater.model:
+            found.add(rater.model)
+        if rater.judge:
+            found.add(rater.judge.model)
+        if (file := (rater.function or "").rpartition(":")[0]).endswith(".py"):
+            found.add(file)
     return sorted(name for name in found if not (is_endpoint(name) or Path(name).is_relative_to(store.root)))
 
 

@@ -38,6 +38,9 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
         _run_trial(ray.get(references[config["trial"]]), store, resources, dispatcher)
 
     class Oversight(tune.Callback):
+        def __reduce__(self) -> tuple[Any, ...]:
+            return tune.Callback, ()  # Tune saves its callbacks for a restore that we never ask for.
+
         def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
             check_lock()
             watch.look()

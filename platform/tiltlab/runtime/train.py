@@ -7,6 +7,7 @@ from uuid import uuid4
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
 from tiltlab.config.resources import Resources
@@ -21,8 +22,9 @@ RESTARTS = 3
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         # The cleaner needs a dashboard. Without one it floods the log and looks for other Ray instances.
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+        # Ray Data's would start a process for each group, to serve no data set.
+        unwanted = PlacementGroupCleanerCallback | DatasetsCallback
+        return [one for one in super()._create_default_callbacks() if not isinstance(one, unwanted)]
 
 
 class _Backend(_TorchBackend):

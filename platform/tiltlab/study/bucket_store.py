@@ -72,7 +72,8 @@ class BucketStore(Store):
         self._download({name: there[name] for name in there if name.startswith("steps/") and _light(name)})
         own = {self.name(file): file for file in files_in(self.root) if not file.is_symlink()}
         for name in there.keys() - own.keys():
-            if name.startswith("wandb/"):  # The mirror replaces offline runs, and would send a stale one too.
+            # The mirror replaces offline runs. Only the lock's holder is sure to have the present ones.
+            if name.startswith("wandb/") and self.root.name == "command":
                 self.bucket.call("delete_object", name)
         self.share(
             file
@@ -124,7 +125,7 @@ class BucketStore(Store):
 
     def share(self, files: Iterable[Path]) -> None:
         with self._turn("upload"):
-            self.bucket.upload(map(self._name, files), self.root)
+            self.bucket.upload(map(self.name, files), self.root)
 
     def fetch_state(self, key: str) -> None:
         there = self._listing(self.folder(key))
