@@ -67,11 +67,13 @@ def check_ranks(file: Path, ranks: Ranks, groups: Sequence[dict[str, Any]]) -> N
 def _ranks(file: Path) -> Ranks:
     ranks: Ranks = {}
     for row in read_rows(Source.of(file)):
-        columns = [name for name in row.cells if name.startswith("rank_") and name[5:].isdecimal()]
-        if columns and row.text("id") in ranks:
-            raise row.error(f"the id {row.text('id')!r} is ranked twice.")
-        if columns:
-            ranks[row.text("id")] = {int(name[5:]) - 1: row.number(name) for name in columns}
+        name = row.text("id")
+        if columns := [
+            column for column in row.cells if column.startswith("rank_") and column[5:].isdecimal()
+        ]:
+            if name in ranks:
+                raise row.error(f"the id {name!r} is ranked twice.")
+            ranks[name] = {int(column[5:]) - 1: row.number(column) for column in columns}
     return ranks
 
 
