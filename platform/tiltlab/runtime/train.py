@@ -89,8 +89,8 @@ def _work(steps: list[Step], store: Store, resources: Resources) -> None:
         except Exception as error:
             if not _lost_a_peer(error):
                 store.fail(step.key, cause_of(error))
-            if _leads():
-                store.share([store.history_file(step.key)])
+                if _leads():
+                    store.share([store.history_file(step.key)])
             raise
         dist.barrier()
 
@@ -142,7 +142,7 @@ def _train(step: Step, store: Store, resources: Resources) -> None:
 
 
 def _lost_a_peer(error: Exception) -> bool:
-    """gloo reports it as a plain RuntimeError."""
+    """gloo reports it as a plain RuntimeError. If Ray has already ended the group, any error can follow."""
     import torch.distributed as dist
 
-    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+    return not dist.is_initialized() or isinstance(error, dist.DistError) or "gloo/transport" in str(error)
