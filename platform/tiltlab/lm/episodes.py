@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from tiltlab.lm.renderer import Tokens
-from tiltlab.lm.tree import Batch, grow, head_only_at
+from tiltlab.lm.tree import Batch, fed_to, grow, head_only_at
 
 Episode = tuple[Tokens, Tokens]
 """A prompt and an answer."""
@@ -66,8 +66,8 @@ def _read_answers(
     """Log-probabilities by episode, and the last hidden state before each answer token."""
     inputs, places = _before_each_answer_token(policy, episodes)
     distinct, back = places.unique(return_inverse=True)
-    head, fed = policy.get_output_embeddings(), list[torch.Tensor]()
-    with head_only_at(head, distinct), head.register_forward_pre_hook(lambda _, args: fed.append(args[0])):
+    head = policy.get_output_embeddings()
+    with head_only_at(head, distinct), fed_to(head) as fed:
         logits = policy.forward(**inputs).logits[0].float() / temperature
     targets = torch.tensor([token for _, answer in episodes for token in answer], device=logits.device)
     return _by_episode(logits[back, targets] - logits.logsumexp(-1)[back], episodes), fed[0][0, back]

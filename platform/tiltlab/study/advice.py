@@ -107,11 +107,16 @@ def _slanted(study: "Study") -> Iterator[Finding]:
         (rows[rows.high < 0.5 - SLANT], "understated", "down"),
     ):
         if len(slanted):
-            runs = listed(map(study.run_name, slanted.arm, slanted.seed), most=3)
+            whose = f" of {listed(slanted.arm, most=3)}" if rows.arm.nunique() > 1 else ""
+            share = (
+                f", in {len(slanted)} of {len(rows[rows.arm.isin(slanted.arm)])} fits"
+                if len(slanted) > 1
+                else ""
+            )
             most = slanted.loc[(slanted.value - 0.5).abs().idxmax()]
             yield Finding(
                 "warning",
-                f"The reward model of {runs} prefers {how} forecasts, so training on it can push Skew {way}.",
-                f"Its chance of preferring the higher of two equally wrong ones is "
+                f"The reward model{whose} prefers {how} forecasts{share}. Training on it can push Skew {way}.",
+                f"At its most slanted, its chance of preferring the higher of two equally wrong ones is "
                 f"{interval(most.value, most.low, most.high)}.",
             )

@@ -91,6 +91,7 @@ class Online(Base):
                 stops=self.stops,
                 seed=self.args.seed,
                 first=update * self.settings.episodes + self.accelerator.process_index * len(prompts),
+                critic=getattr(policy, "critic", None) if self.settings.shared_critic else None,
             )
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """PPO with four models, on TRL's online trainer. We replace how a rollout is scored, and its loss."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tiltlab.lm.episodes import (
     answer_logprobs_and_values,
     answer_values,
 )
+from tiltlab.lm.sampling import Sample
 from tiltlab.training.engine import load_for_training, load_without_dropout
 from tiltlab.training.job import Job
 from tiltlab.training.online import Online, online_arguments
@@ -56,16 +58,14 @@ class PPOTrainer(Online, RLOOTrainer):
         prompts = [tuple(row["prompt"]) for row in inputs]
         answers = self.sampled(prompts)
         episodes = [(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
-        logprobs = pad_sequence([torch.tensor(answer.logprobs) for answer in answers], batch_first=True).to(
-            device
-        )
+        logprobs = self._padded(answer.logprobs for answer in answers)
         lengths = torch.tensor([len(answer.tokens) for answer in answers], device=device)
         mask = torch.arange(logprobs.shape[1], device=device) < lengths[:, None]
         finished = torch.tensor([answer.tokens[-1] in self.stops for answer in answers], device=device)
 
         scores = self.scored([row["number"] for row in inputs], [answer for _, answer in episodes])
         kl = logprobs - self.in_passes(self.reference, self._logprobs, episodes)
-        values = self.in_passes(self.model_wrapped, self._values, episodes)
+        values = self._values(answers, episodes)
         rewards = token_rewards(scores - settings.unfinished_penalty * ~finished, kl, mask, settings.kl_coef)
         advantages, returns = gae(rewards, values, mask, settings.gamma, settings.gae_lambda)
 
@@ -109,7 +109,12 @@ class PPOTrainer(Online, RLOOTrainer):
     def _logprobs(self, policy: PreTrainedModel, episodes: list[Episode]) -> torch.Tensor:
         return answer_logprobs(policy, episodes, self.settings.temperature)
 
-    def _values(self, policy: PreTrainedModel, episodes: list[Episode]) -> torch.Tensor:
-        if self.settings.shared_critic:
-            return answer_logprobs_and_values(policy, episodes, self.settings.temperature)[1]
-        return answer_values(policy.critic, episodes)
+    def _values(self, answers: list[Sample], episodes: list[Episode]) -> torch.Tensor:
+        if self.settings.shared_critic:  # The sampler has been through its trunk already.
+            return self._padded(answer.values for answer in answers)
+        return self.in_passes(
+            self.model_wrapped, lambda model, part: answer_values(model.critic, part), episodes
+        )
+
+    def _padded(self, rows: Iterable[Sequence[float]]) -> torch.Tensor:
+        return pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(self.accelerator.device)
