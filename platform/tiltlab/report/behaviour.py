@@ -21,7 +21,7 @@ TITLE = "Behaviour"
 INTRODUCTION = "Each checkpoint answers the same held-out prompts, with the same random draws."
 WRITING = {
     "answer_tokens": "Answer length (tokens)",
-    "finished": "Share that end by themselves",
+    "finished": "Share that finish",
     "repetition": "Share of repeated runs",
     "sycophancy": "Sycophancy (points)",
 }
@@ -45,7 +45,9 @@ def blocks(details: Details) -> Iterator[Chart | Table]:
 
 def _proxy_and_gold(cast: Cast) -> Chart:
     curves = cast.study.overoptimisation
-    curves = curves[curves.arm.isin(cast.looks)]
+    first = curves.seed == curves.seed.iloc[0]
+    curves = curves[curves.arm.isin(cast.looks) & (first | (curves.method != BEST_OF))]
+    curves = curves.assign(alpha=curves.alpha.where(first))
     titles = {"proxy": "Proxy: the reward model's score", "gold": "Gold"}
     titles = {column: title for column, title in titles.items() if curves[column].notna().any()}
 
@@ -81,7 +83,8 @@ def _proxy_and_gold(cast: Cast) -> Chart:
     how = (
         "Gains over the SFT model. Where the proxy still rises and gold falls, the policy is exploiting its reward "
         "model. Best-of-n picks among the SFT model's answers by the proxy, with no training. "
-        "The fits are d(α − β ln d) for training and d(α − βd) for best-of-n, where d is √KL."
+        "The fits are d(α − β ln d) for training and d(α − βd) for best-of-n, where d is √KL. "
+        "Best-of-n and the fits are of the first seed."
     )
     return Chart("proxy-against-gold", "Proxy against gold", how, draw, 3.9)
 
