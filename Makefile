@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: study test lint install
+.PHONY: study test lint bench install
 
 study: install
 	$(BIN)/tiltlab run $(ARGS)
@@ -15,6 +15,26 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+BENCH ?= scoring activations ppo ppo-bf16 stages commands study more_items more_checkpoints
+PEERS := .venv-peers/bin
+run-scoring := $(PEERS)/python experiments/benchmarks/scoring.py
+# Most CPUs emulate bf16, so its sample is small.
+run-ppo-bf16 := $(BIN)/python experiments/benchmarks/ppo.py --precision bf16 --episodes 4 --prompt-tokens 24 --answer-tokens 4
+
+# One CPU thread for both sides, and the huge pages that a study's workers get.
+bench: export OMP_NUM_THREADS := 1
+bench: export TOKENIZERS_PARALLELISM := false
+bench: export CUDA_VISIBLE_DEVICES :=
+bench: export DS_ACCELERATOR := cpu
+bench: export HF_HUB_DISABLE_PROGRESS_BARS := 1
+bench: export THP_MEM_ALLOC_ENABLE := 1
+bench: export GLOO_SOCKET_IFNAME := lo
+bench: export HF_HUB_DISABLE_TELEMETRY := 1
+bench: .venv-peers/.installed
+	@: > bench.log; printf '| Work | tiltlab | Against | Result | Target |\n|---|---|---|---|---|\n'
+	@$(foreach name,$(BENCH),$(or $(run-$(name)),$(BIN)/python experiments/benchmarks/$(name).py) $(ARGS) \
+		2>>bench.log || { tail -n 5 bench.log; exit 1; };)
+
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
@@ -24,4 +44,12 @@ install: .venv/.installed
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# It sees .venv's packages, and its own come first.
+.venv-peers/.installed: .venv/.installed experiments/benchmarks/peers.txt
+	$(BIN)/python -m venv .venv-peers
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(PEERS)/python -c 'import site; print(site.getsitepackages()[0])')/tiltlab.pth"
+	$(PEERS)/pip install --quiet --no-warn-conflicts --requirement experiments/benchmarks/peers.txt
 	touch $@

@@ -1,68 +1,84 @@
-"""tiltlab's scorer against lm-eval on the same requests: checks that they agree, and prints the speed ratio.
+"""The readout's scores against lm-eval's, and the engine against this machine's fastest matrix product."""
 
-pip install lm-eval==0.4.13
-python experiments/benchmarks/scoring.py proofwriter/dev.json folio/folio-validation.jsonl
-"""
-
-import argparse
-import time
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 
 import numpy as np
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from timing import agree, parser, ratio, row, timed
 
 from tiltlab import Scorer
 from tiltlab.instruments.readout import Readout
+from tiltlab.instruments.readout.scoring import score_answers
 
-TOLERANCE = 1e-3
-BATCH_SIZES = (1, 4, 16)
-# What ends the context, and the continuation.
-ANSWERS = {"whole strings": ("Answer: <answer>", "{}</answer>"), "one token": ("Answer:", " {}")}
-
-
-def timed(run: Callable[[], list[float]]) -> tuple[float, np.ndarray]:
-    start = time.perf_counter()
-    values = run()
-    return time.perf_counter() - start, np.array(values)
+FILES = {"ProofWriter": "proofwriter/dev.json", "FOLIO": "folio/folio-validation.jsonl"}
+ANSWERS = {"Whole answer strings": ("<answer>{label}</answer>", 5), "One-token labels": ("{label}", 2)}
+BATCH_SIZES = (1, 4, 12)
+Pairs = list[tuple[str, str]]
 
 
-def lm_eval(scorer: Scorer, pairs: list[tuple[str, str]], batch_size: int) -> Callable[[], list[float]]:
+def lm_eval(scorer: Scorer, pairs: Pairs, batch_size: int) -> tuple[float, list[float]]:
     peer = HFLM(scorer.model, tokenizer=scorer.renderer.tokenizer, batch_size=batch_size)
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
-    return lambda: [value for value, _ in peer.loglikelihood(requests, disable_tqdm=True)]
+    return timed(lambda: [value for value, _ in peer.loglikelihood(requests, disable_tqdm=True)])
+
+
+def peak(scorer: Scorer) -> float:
+    """Operations a second, in the best of many products of the model's own width and wider."""
+    rates = []
+    for rows, width in product((256, 1024), (scorer.hidden_size, 2048)):
+        left, right = (torch.rand(size, width, device=scorer.model.device) for size in (rows, 2048))
+        runs = (timed(lambda: [(left @ right.T)[0, 0].item() for _ in range(3)])[0] for _ in range(5))  # noqa: B023
+        rates.append(3 * 2 * rows * width * 2048 / min(runs))
+    return max(rates)
+
+
+def operations(scorer: Scorer, pairs: Pairs) -> int:
+    """In the blocks' weights for each distinct token, and in the head's for each distinct prediction."""
+    split = scorer.renderer.split(pairs)
+    read = {(context + rest)[:end] for context, rest in split for end in range(1, len(context + rest))}
+    predicting = {context + rest[:end] for context, rest in split for end in range(len(rest))}
+    head = scorer.model.get_output_embeddings().weight.numel()
+    return 2 * (scorer.model.num_parameters(exclude_embeddings=True) * len(read) + head * len(predicting))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--items", type=int, default=12, help="from each file, in whole stories")
-    given = parser.parse_args()
-
+    options = parser(__doc__)
+    options.add_argument("--items", type=int, default=30, help="from each file, in whole stories")
+    given = options.parse_args()
     scorer = Scorer.from_pretrained(given.model)
     scorer.loglikelihood([("Warm the model up. " * 40, "Done.")])
-    for file, (kind, (cue, answer)) in product(given.files, ANSWERS.items()):
-        readout = Readout(data={"path": file, "limit": given.items})
+    layers = np.linspace(0, scorer.depth, 5)[1:].round().astype(int).tolist()
+    best, counted, spent = 0, 0, 0.0
+    for (kind, (answer, target)), (name, file) in product(ANSWERS.items(), FILES.items()):
+        readout = Readout(data={"path": str(given.data / file), "limit": given.items})
         items = readout.load()
+        prompts, labels = readout.prompts(items), list(items.label.cat.categories)
+        opening, closing = answer.split("{label}")
         pairs = [
-            (f"{prompt}\n{cue}", answer.format(label))
-            for prompt, label in product(readout.prompts(items), items.label.cat.categories)
+            (scorer.renderer.prompt(prompt) + opening, label + closing)
+            for prompt in prompts
+            for label in labels
         ]
-        seconds, ours = timed(partial(scorer.loglikelihood, pairs))
-        runs = {size: timed(lm_eval(scorer, pairs, size)) for size in BATCH_SIZES}
-        best = min(runs, key=lambda size: runs[size][0])
-        difference = max(np.abs(theirs - ours).max() for _, theirs in runs.values())
-        print(
-            f"{readout.data.name}, {kind}, {len(items)} items in {items.story.nunique()} stories: "
-            f"tiltlab {seconds:.1f} s, lm-eval {runs[best][0]:.1f} s at batch size {best}, "
-            f"ratio {runs[best][0] / seconds:.1f}, largest difference {difference:.1e}",
-            flush=True,
-        )
-        if not difference <= TOLERANCE:
-            raise SystemExit(f"The log-probabilities differ by more than {TOLERANCE}.")
+        seconds, ours = timed(partial(score_answers, scorer, prompts, answer, labels, layers))
+        best = best or min(BATCH_SIZES, key=lambda size: lm_eval(scorer, pairs[: max(BATCH_SIZES)], size)[0])
+        their_seconds, theirs = lm_eval(scorer, pairs, best)
+        check = agree("log-probabilities", np.abs(ours.strings.ravel() - theirs).max(), 1e-3)
+        work = f"{kind}, {name}: {len(items)} items in {items.story.nunique()} stories; {check}"
+        ratio(work, seconds, f"lm-eval at batch size {best}", their_seconds, target)
+        counted, spent = counted + operations(scorer, pairs), spent + seconds
+    rate, most = counted / spent / 1e9, peak(scorer) / 1e9
+    work = "Those four together, counting distinct tokens"
+    row(
+        work,
+        f"{rate:.0f} GFLOP/s",
+        f"Peak, {most:.0f} GFLOP/s",
+        f"{rate / most:.0%}",
+        "70%",
+        rate >= 0.7 * most,
+    )
 
 
 if __name__ == "__main__":

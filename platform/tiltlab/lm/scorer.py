@@ -61,7 +61,7 @@ class Scorer:
         config = model.config.get_text_config()
         self.model = model.eval()
         self.renderer = renderer
-        self.batch_tokens = batch_tokens or (8192 if model.device.type == "cuda" else 1024)
+        self.batch_tokens = batch_tokens or (8192 if model.device.type == "cuda" else 2048)
         self.depth: int = config.num_hidden_layers
         self.hidden_size: int = config.hidden_size
         self.max_tokens: int = context_length(config)

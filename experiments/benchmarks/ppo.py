@@ -1,0 +1,67 @@
+"""One PPO update on hh-rlhf prompts, from sampling to the last optimiser step, against trl 1.12's.
+
+The peer is made to sample the answers that we did. The reference is another model than the policy, so that both
+sides have a KL to agree on.
+"""
+
+from tempfile import TemporaryDirectory
+
+from timing import MODEL, agree, apart, parser, ratio, row
+from workload import save_untrained_reward, typical_batch
+
+from tiltlab.config.stages import Align
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--reference", default=f"{MODEL}-Instruct", help="with the model's vocabulary")
+    options.add_argument("--peers", default=".venv-peers/bin/python")
+    options.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
+    options.add_argument("--episodes", type=int, default=16)
+    options.add_argument("--prompt-tokens", type=int, default=256, help="longer prompts are left out")
+    options.add_argument("--answer-tokens", type=int, default=32)
+    given = options.parse_args()
+    rows, padding = typical_batch(
+        given.data,
+        given.model,
+        "prompts",
+        given.episodes,
+        given.prompt_tokens,
+        lambda row: len(row["prompt"]),
+    )
+    settings = Align(
+        updates=1,
+        batch_size=given.episodes,
+        micro_batch_size=min(4, given.episodes),
+        max_answer_tokens=given.answer_tokens,
+    )
+    # With one trunk to train, twice the rows in a pass take the same memory.
+    shared = settings.model_copy(update={"shared_critic": True, "micro_batch_size": 8})
+    with TemporaryDirectory() as reward:
+        save_untrained_reward(given.model, reward)
+        job = {"rows": rows, "model": given.model, "frozen": {"reference": given.reference, "reward": reward}}
+        runs = [
+            apart("workload:our_stage", "ppo", job | {"settings": variant}, given.precision)
+            for variant in (settings, shared)
+        ]
+        (their_seconds, their_kl), their_memory = apart(
+            "ppo_peer:update", job, settings, runs[0][0]["answers"], given.precision, python=given.peers
+        )
+    for (ours, memory), critic, target in zip(runs, ("separate critic", "shared trunk"), (2, 4), strict=True):
+        tolerance = 1e-3 if given.precision == "fp32" else 0.5
+        check = agree("KL", abs(ours["history"][0]["kl"] - their_kl), tolerance)
+        work = f"PPO in {given.precision}, {critic}"
+        sample = f"{len(rows)} episodes, padding {padding:.2f}×"
+        ratio(
+            f"{work}: {sample}; {check}",
+            ours["times"][-1] - ours["times"][0],
+            "trl 1.12",
+            their_seconds,
+            target,
+        )
+        cells = f"{memory:.1f} GB", f"trl 1.12, {their_memory:.1f} GB", f"{memory / their_memory:.0%}"
+        row(f"{work}: peak memory", *cells, "100% at most", memory <= their_memory)
+
+
+if __name__ == "__main__":
+    main()

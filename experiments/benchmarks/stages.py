@@ -1,0 +1,97 @@
+"""An SFT, reward and DPO step on hh-rlhf under DeepSpeed, against stock TRL in a plain process.
+
+Each side takes two steps on one batch. The second is timed, and its loss shows that the first update was the same.
+Stock TRL takes one row in a pass, which spares it all the padding that it can be spared.
+"""
+
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from datasets import Dataset
+from timing import agree, apart, parser, ratio
+from workload import STOCK, Clock, Row, save_untrained_reward, typical_batch
+
+from tiltlab.config.stages import Align, Reward, Sft
+from tiltlab.lm.loading import load_renderer
+from tiltlab.training.encoding import IGNORED
+
+SCHEDULE = {"warmup_steps": 0, "lr_scheduler_type": "constant"}
+
+
+def stock_stage(stage: str, model: str, rows: list[Row], options: dict[str, Any]) -> dict[str, Any]:
+    import trl
+
+    class Tokenized(getattr(trl, f"{stage}Trainer")):
+        def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+            return dataset
+
+    with TemporaryDirectory() as folder:
+        args = getattr(trl, f"{stage}Config")(
+            folder,
+            **STOCK,
+            **options,
+            max_steps=2,
+            max_length=None,
+            activation_checkpointing=False,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=len(rows),
+            model_init_kwargs={"dtype": "float32"},
+        )
+        tokenizer = load_renderer(model).tokenizer
+        trainer = Tokenized(
+            model, args=args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer
+        )
+        trainer.add_callback(clock := Clock())
+        trainer.train()
+    return {"times": clock.times, "history": trainer.state.log_history}
+
+
+def compare(stage: str, job: dict[str, Any], their_rows: list[Row], **their_options: Any) -> None:
+    settings = job["settings"]
+    ours, _ = apart("workload:our_stage", stage.lower(), job)
+    their_options |= settings.trainer | {"learning_rate": settings.learning_rate}
+    theirs, _ = apart("stages:stock_stage", stage, job["model"], their_rows, their_options)
+    gap = max(abs(ours["history"][step]["loss"] - theirs["history"][step]["loss"]) for step in range(2))
+    seconds, their_seconds = (side["times"][2] - side["times"][1] for side in (ours, theirs))
+    work = f"{stage} step: {len(their_rows)} rows; {agree('losses', gap, 1e-3)}"
+    ratio(work, seconds, "Stock TRL", their_seconds, 1)
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--rows", type=int, default=8)
+    options.add_argument("--tokens", type=int, default=256, help="longer rows are left out")
+    given = options.parse_args()
+    rows, _ = typical_batch(
+        given.data, given.model, "preferences", given.rows, given.tokens, lambda row: len(row["prompt"])
+    )
+    triples = [(row["prompt"], *(row["answers"][index] for index in row["pairs"][0])) for row in rows]
+    common = {"batch_size": given.rows, "learning_rate": 1e-5, "trainer": SCHEDULE}
+
+    shown = [
+        {"input_ids": prompt + chosen, "labels": (IGNORED,) * len(prompt) + chosen}
+        for prompt, chosen, _ in triples
+    ]
+    compare("SFT", {"settings": Sft(data="-", steps=2, **common), "rows": shown, "model": given.model}, shown)
+
+    # Ours reads a score just before the end-of-turn token, and centres scores in its own way.
+    settings = Reward(
+        steps=2, held_out=0, **common | {"trainer": SCHEDULE | {"center_rewards_coefficient": 0}}
+    )
+    pairs = [
+        {"chosen_ids": prompt + good[:-1], "rejected_ids": prompt + bad[:-1]} for prompt, good, bad in triples
+    ]
+    with TemporaryDirectory() as reward:
+        save_untrained_reward(given.model, reward)
+        compare("Reward", {"settings": settings, "rows": rows, "model": reward}, pairs)
+
+    align = Align(method="dpo", updates=2, **common)
+    pairs = [
+        dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), triple, strict=True)) for triple in triples
+    ]
+    job = {"settings": align, "rows": rows, "model": given.model, "frozen": {"reference": given.model}}
+    compare("DPO", job, pairs, beta=align.kl_coef)
+
+
+if __name__ == "__main__":
+    main()

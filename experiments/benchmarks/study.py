@@ -1,0 +1,72 @@
+"""The default study's time and memory, and then what an added arm costs beyond its own training and measurement."""
+
+import argparse
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+from processes import command_cost
+from timing import apart, row, timed
+
+ADDED = ["arms.added={feedback.rater.optimism: 10}", "resources.cpus_per_worker=1", "wandb.mode=disabled"]
+
+
+def own_seconds(folder: Path, overrides: list[str]) -> float:
+    """Of the steps and measurements that the folder lacks, in one process that has imported all that they need."""
+    from workload import join_alone
+
+    import tiltlab.instruments.readout.ladder
+    import tiltlab.instruments.truth.survey
+    import tiltlab.training.stages  # noqa: F401
+    from tiltlab.api import lay_out
+    from tiltlab.config.loading import load_design
+    from tiltlab.runtime import tasks, train
+
+    design = load_design("quickstart", overrides)
+    _, plan, store = lay_out(design, folder)
+    resources = design.config.resources.model_copy(update={"gpus_per_worker": 0})
+    join_alone(folder)
+
+    def work() -> None:
+        with patch.object(train, "_leads", lambda: True):
+            train._work(plan.steps, store, resources)
+        for visit in plan.visits:
+            tasks.measure(visit, store, resources)
+
+    seconds, _ = timed(work)
+    assert all(map(store.done, plan.keys))
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--finished", type=Path, help="a folder of the default study, in place of running it")
+    given = parser.parse_args()
+    with TemporaryDirectory() as scratch:
+        finished = given.finished or Path(scratch, "default")
+        if not given.finished:
+            cost, wall = command_cost("run", "--out", finished, "wandb.mode=offline")
+            work, result = (
+                f"The default study on {os.cpu_count()} cores, in wall time",
+                f"{wall / 60:.1f} min",
+            )
+            row(
+                work,
+                f"{result}, {cost.gigabytes:.1f} GB",
+                "",
+                "",
+                "8 min and 8 GB",
+                wall <= 480 and cost.gigabytes <= 8,
+            )
+        whole, bare = (shutil.copytree(finished, Path(scratch, name)) for name in ("whole", "bare"))
+        cost, _ = command_cost("run", "--out", whole, *ADDED)
+        own, _ = apart("study:own_seconds", bare, ADDED)
+    overhead = cost.seconds / own - 1
+    cells = f"{cost.seconds:.0f} s", f"Its own work, {own:.0f} s", f"{overhead:+.0%}"
+    row("A command that adds an arm to the default study", *cells, "Under 10%", overhead < 0.1)
+
+
+if __name__ == "__main__":
+    main()
