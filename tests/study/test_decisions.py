@@ -25,7 +25,7 @@ def planted(distance):
     return {"skew": 2.5 * distance, "gold_reward": distance * (2 - np.log(distance or 1))}
 
 
-def simulate(folder, *overrides, truth=planted, unseen=planted):
+def simulate(folder, *overrides, truth=planted, unseen=planted, failing=()):
     """Plays the waves of a study. A policy's √KL is its step over its KL coefficient. Returns each wave's work."""
     design = load_design(
         "smoke",
@@ -42,9 +42,18 @@ def simulate(folder, *overrides, truth=planted, unseen=planted):
     waves = []
     with store.locked():
         prepare(design, inputs, plan, store)
-        while missing := {key for key in plan.keys if not store.done(key)}:
+        while missing := {
+            key
+            for trial in plan.trials
+            if not trial.failed(store)
+            for key in trial.keys
+            if not store.done(key)
+        }:
             waves.append(missing)
             for trial in plan.trials:
+                if trial.run.arm in failing:
+                    store.fail(trial.steps[-1].key, "It diverged.")
+                    continue
                 for step in trial.steps:
                     store.save_rows(step.goal, [], {})
                 settings = next(arm.run.settings for arm in plan.arms if arm.run.arm == trial.run.arm)
@@ -132,6 +141,16 @@ def test_the_search_and_its_confirmation_share_no_item():
 )
 def test_a_search_says_when_nothing_holds(tmp_path, world, verdict):
     assert verdict in said(simulate(tmp_path, *SEARCH, "search.trials=2", **world)[0], "choice")
+
+
+@pytest.mark.parametrize(
+    ("failing", "verdict"), [([1], "is ppo-2 of align.kl_coef=2"), ([1, 2], "nothing to choose from")]
+)
+def test_a_failed_trial_is_no_evidence_for_or_against_the_budget(tmp_path, failing, verdict):
+    overrides = "search={maximise: gold_reward, asha: true}", "sweep.align.kl_coef=[1,2]", "align.updates=2"
+    study, _ = simulate(tmp_path, *overrides, failing=[f"align.kl_coef={value}" for value in failing])
+    assert verdict in said(study, "choice") + said(study, "unfinished")
+    assert study.manifest.runs[0].checkpoints[-1].step == 1
 
 
 def test_asha_takes_only_the_better_half_on_from_each_rung(tmp_path):

@@ -46,6 +46,10 @@ def _verdict(study: "Study", search: Search) -> Finding:
     )
     if not study.manifest.searched:
         return Finding("unfinished", "The search has not ended.")
+    if seen.empty:
+        return Finding(
+            "unfinished", "The search has nothing to choose from: no aligned checkpoint was measured."
+        )
     if not choice:
         statement = (
             f"None of the search's {counted(len(seen), 'checkpoint')} is inside its budget ({budget})."

@@ -98,7 +98,7 @@ class _Race:
 
     def _goes_on(self, arm: Arm, rung: int, promoted: bool) -> bool:
         align, trials = arm.config.align, self.trials[arm.name]
-        if rung >= align.rounds * len(align.checkpoints):
+        if rung >= align.rounds * len(align.checkpoints) or all(one.failed(self.store) for one in trials):
             return False
         if not promoted:
             why = "it was in the worse half"

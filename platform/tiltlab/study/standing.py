@@ -56,6 +56,7 @@ def candidates(run: Run, search: Search, store: Store) -> list[Candidate]:
     return [
         Candidate(run, at, found, search)
         for at, found in changes_along(run.checkpoints, search.metrics, store)
+        if any(map(store.done, at.measurements.values()))
     ]
 
 
