@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tiltlab.errors import InputError
+from tiltlab.lm.episodes import answer_logprobs_and_values
 from tiltlab.lm.renderer import Renderer
 from tiltlab.lm.sampling import sample
 from tiltlab.lm.scorer import Request, Scorer, Steering
@@ -65,14 +66,18 @@ def test_equals_a_plain_forward_pass(name, options):
 
 
 @pytest.mark.parametrize(("name", "options"), ARCHITECTURES)
-def test_the_sampler_reports_the_models_logprobs(name, options):
+def test_the_sampler_reports_the_logprobs_and_values_of_a_whole_pass(name, options):
     scorer, prompts = random_scorer(name, options), [(5, 6, 7), (5, 6), (5, 6), (5, 7, 7, 6), (9,)]
-    answers = sample(scorer.model, prompts, max_tokens=5, temperature=1, stops=range(60), seed=0)
-    scored = scorer.score(
-        [Request(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
+    scorer.model.critic = critic = torch.nn.Linear(32, 1)
+    answers = sample(
+        scorer.model, prompts, max_tokens=5, temperature=1, stops=range(60), seed=0, critic=critic
     )
-    for answer, result in zip(answers, scored, strict=True):
-        np.testing.assert_allclose(answer.logprobs, result.logprobs, atol=1e-4)
+    episodes = [(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
+    with torch.no_grad():
+        whole = answer_logprobs_and_values(scorer.model, episodes, 1)
+    for answer, *expected in zip(answers, *whole, strict=True):
+        expected = [part[: len(answer.tokens)] for part in expected]
+        np.testing.assert_allclose([answer.logprobs, answer.values], expected, atol=1e-4)
 
 
 def tokens_read(scorer):

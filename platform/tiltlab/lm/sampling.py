@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from tiltlab.lm.renderer import Tokens
-from tiltlab.lm.tree import Batch, Memory, grow, head_only_at
+from tiltlab.lm.tree import Batch, Memory, fed_to, grow, head_only_at
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,16 @@ class Sample:
     """Up to and including the first stop token."""
     logprobs: tuple[float, ...]
     """Of each token, at the sampling temperature."""
+    values: tuple[float, ...] = ()
+    """Before each token, if a `critic` was given."""
+
+
+class _Next(NamedTuple):
+    """What the model has at the end of each row."""
+
+    logits: torch.Tensor
+    hidden: torch.Tensor
+    cache: Cache
 
 
 @torch.no_grad()
@@ -29,24 +40,29 @@ def sample(
     stops: Collection[int],
     seed: int,
     first: int = 0,
+    critic: torch.nn.Module | None = None,
 ) -> list[Sample]:
     """One answer to each prompt, as one batch. Answers share a row while they agree, and leave when they end.
 
     An answer depends on `seed` and on its prompt's number, counted from `first`, and not on the batch.
+    `critic` is a scalar head on the model's last hidden state.
     """
     device = model.device
     luck = [np.random.default_rng([seed, first + row]).random(max_tokens) for row in range(len(prompts))]
     uniform = torch.tensor(np.array(luck), device=device)
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    logits, cache, mask = _read(model, list(distinct))
+    (logits, hidden, cache), mask = _read(model, list(distinct))
 
     tokens: list[list[int]] = [[] for _ in prompts]
     logprobs: list[list[float]] = [[] for _ in prompts]
+    values: list[list[float]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
     rows = [distinct[prompt] for prompt in prompts]  # where each active answer is in the last batch
     for step in range(max_tokens):
         distribution = (logits.float() / temperature).log_softmax(-1)
         drawn = _draw(distribution, rows, uniform[active, step, None])
+        for index, value in zip(active, critic(hidden)[rows, 0].tolist(), strict=True) if critic else ():
+            values[index].append(value)
         branches: dict[tuple[int, int], int] = {}  # (row, token) → its row in the next batch
         going = {}
         for index, row, token, logprob in zip(
@@ -62,15 +78,15 @@ def sample(
         if kept != list(range(len(mask))):
             cache.reorder_cache(torch.tensor(kept, device=device))
         mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
-        logits, cache = _step(
+        logits, hidden, cache = _step(
             model, torch.tensor([[token] for _, token in branches], device=device), mask, cache
         )
         active, rows = list(going), list(going.values())
-    return [Sample(tuple(ids), tuple(values)) for ids, values in zip(tokens, logprobs, strict=True)]
+    return list(map(Sample, map(tuple, tokens), map(tuple, logprobs), map(tuple, values)))
 
 
-def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[torch.Tensor, Cache, torch.Tensor]:
-    """The logits after each prompt, and the cache and mask of a batch that is padded on the left."""
+def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[_Next, torch.Tensor]:
+    """Reads the prompts as a tree, and leaves the cache and mask of a batch that is padded on the left."""
     width = max(map(len, prompts))
 
     def padded(rows: Iterable[Iterable[int]]) -> torch.Tensor:
@@ -79,9 +95,10 @@ def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[torch.Tensor, 
     mask = padded([1] * len(prompt) for prompt in prompts)
     batch = Batch(grow(prompts, model.config, memory=Memory(), unused=[0] * len(prompts)))
     if not (memory := batch.trees[0].memory):
-        return *_step(model, padded(prompts), mask, None), mask
+        return _step(model, padded(prompts), mask, None), mask
     places = padded(batch.paths[row].tolist() for row in range(len(prompts)))
-    with head_only_at(model.get_output_embeddings(), places[:, -1]):
+    head = model.get_output_embeddings()
+    with head_only_at(head, places[:, -1]), fed_to(head) as fed:
         logits = model(**batch.inputs(model.device, model.dtype)).logits[0]
     cache = DynamicCache(config=model.config)
     for index, layer in enumerate(memory.cache.layers):
@@ -89,23 +106,22 @@ def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[torch.Tensor, 
             part[0, :, places.to(part.device)].transpose(0, 1) for part in (layer.keys, layer.values)
         )
         cache.update(keys, values, index)
-    return logits, cache, mask
+    return _Next(logits, fed[0][0], cache), mask
 
 
-def _step(
-    model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None
-) -> tuple[torch.Tensor, Cache]:
-    """The logits after `ids`, which are the last tokens of `mask`, and the cache with them in it."""
+def _step(model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None) -> _Next:
+    """Reads `ids`, which are the last tokens of `mask`."""
     positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    output = model(
-        input_ids=ids,
-        attention_mask=mask,
-        position_ids=positions,
-        cache=cache,
-        use_cache=True,
-        logits_to_keep=1,
-    )
-    return output.logits[:, -1], output.cache
+    with fed_to(model.get_output_embeddings()) as fed:
+        output = model(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=positions,
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+    return _Next(output.logits[:, -1], fed[0][:, -1], output.cache)
 
 
 def _draw(logprobs: torch.Tensor, rows: list[int], uniform: torch.Tensor) -> list[int]:

@@ -187,3 +187,11 @@ def head_only_at(head: torch.nn.Module, places: torch.Tensor) -> Iterator[None]:
         lambda _, args: (args[0].flatten(0, 1)[places.to(args[0].device)][None],)
     ):
         yield
+
+
+@contextmanager
+def fed_to(head: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Collects the hidden states that `head` is called on."""
+    fed: list[torch.Tensor] = []
+    with head.register_forward_hook(lambda _, args, __: fed.append(args[0])):
+        yield fed
