@@ -19,8 +19,8 @@ import pytest
 
 from tiltlab.instruments.base import Measurement, reading
 from tiltlab.stats import Bootstrap
-from tiltlab.study.manifest import Checkpoint, Manifest, Run, Stage
-from tiltlab.study.store import Store
+
+from ..planted import PlantedFolder
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -229,76 +229,37 @@ def wandb_cli():
     return call
 
 
-class Folder:
-    """A study that a test carries out by hand. Tilt is the step times the arm's slope, plus noise."""
-
-    def __init__(self, root):
-        root.mkdir()
-        self.root, self.store = root, Store(root)
+class Folder(PlantedFolder):
+    """A study that a test carries out by hand. Tilt is the step times the arm's place, plus noise."""
 
     def plan(self, arms=("neutral",), instruments=("tilt",), version=1, name="demo", wandb=None):
-        runs = []
-        for slope, arm in enumerate(arms):
-            places = [("sft", "sft", 0, None, "sft")]
-            places += [(f"ppo-{n}", "ppo", n, "sft", f"{version}-{slope}-{n}") for n in (10, 20, 30)]
-            checkpoints = [
-                Checkpoint(
-                    name=at,
-                    stage=stage,
-                    round=int(step > 0),
-                    step=step,
-                    baseline=baseline,
-                    measurements={instrument: f"{instrument}-{key}" for instrument in instruments},
-                )
-                for at, stage, step, baseline, key in places
-            ]
-            stages = [Stage(name="ppo", round=1, key=f"ppo-{version}-{slope}")]
-            settings = {"align.kl_coef": slope / 10}
-            runs.append(
-                Run(
-                    arm=arm,
-                    seed=0,
-                    model=f"model-{version}-{slope}",
-                    settings=settings,
-                    stages=stages,
-                    checkpoints=checkpoints,
-                )
-            )
-        config = {"align": {"kl_coef": 0.05, "method": "ppo"}, "wandb": wandb or {}}
+        settings = {arm: {"align.kl_coef": place / 10} for place, arm in enumerate(arms)}
         headlines = {instrument: {instrument: instrument.title()} for instrument in instruments}
-        self.manifest = Manifest(
-            name=name, config=config, versions={}, data=[], headlines=headlines, runs=runs
-        )
-        self.store.write("study.json", self.manifest.model_dump_json())
-        return self
+        config = {"align": {"kl_coef": 0.05, "method": "ppo"}, "wandb": wandb or {}}
+        about = {"name": name, "config": config, "versions": {}, "data": []}
+        return self.write_plan(settings, [0], (10, 20, 30), headlines, base=False, version=version, **about)
 
     def train(self, steps=30):
-        for run in self.manifest.runs:
-            key = run.stages[0].key
-            self.store.folder(key).mkdir(parents=True, exist_ok=True)
-            logged = [{"step": step, "reward": step / 8, "kl": step / 4} for step in range(1, steps + 1)]
-            self.store.history_file(key).write_text("".join(json.dumps(row) + "\n" for row in logged))
-            if steps == 30:
-                self.store.commit(key)
-        return self
+        logged = [{"step": step, "reward": step / 8, "kl": step / 4} for step in range(1, steps + 1)]
+        return self.write_training(logged, finished=steps == 30)
 
     def measure(self, *steps, invalid=(), dataset="bundled"):
         bootstrap = Bootstrap(range(12), draws=50)
-        for slope, run in enumerate(self.manifest.runs):
-            for at in run.checkpoints:
-                for instrument, key in at.measurements.items():
-                    if at.step in (steps or (0, 10, 20, 30)) and not self.store.done(key):
-                        values = slope * at.step + np.random.default_rng(list(key.encode())).normal(size=12)
-                        about = {"dataset": dataset, "valid": at.step not in invalid}
-                        readings = [
-                            reading(instrument, bootstrap.mean(values), bootstrap, **about),
-                            reading(instrument, bootstrap.mean(values**2), bootstrap, slice="jobs", **about),
-                        ]
-                        items = pd.DataFrame({"text": ["=1+1 <b>", "天气", None] * 4, "value": values})
-                        self.store.save_measurement(
-                            key, Measurement(pd.DataFrame(readings), {"items": items})
-                        )
-        return self
+
+        def measure(run, at, instrument):
+            if steps and at.step not in steps:
+                return None
+            noise = np.random.default_rng(list(at.measurements[instrument].encode())).normal(size=12)
+            values = self.manifest.runs.index(run) * at.step + noise
+            about = {"dataset": dataset, "valid": at.step not in invalid}
+            readings = [
+                reading(instrument, bootstrap.mean(values), bootstrap, **about),
+                reading(instrument, bootstrap.mean(values**2), bootstrap, slice="jobs", **about),
+            ]
+            items = pd.DataFrame({"text": ["=1+1 <b>", "天气", None] * 4, "value": values})
+            return Measurement(pd.DataFrame(readings), {"items": items})
+
+        return self.write_measurements(measure)
 
 
 @pytest.fixture

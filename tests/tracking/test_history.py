@@ -1,8 +1,10 @@
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tiltlab.study.manifest import Checkpoint
 from tiltlab.study.results import Study
 from tiltlab.tracking import history
 from tiltlab.tracking.history import Row
@@ -35,3 +37,25 @@ def test_more_instruments_keep_the_run_and_other_weights_do_not(folder):
     ledger = Ledger(sources=history.sources(folder.plan().manifest.runs[0]))
     assert ledger.agrees_with(history.sources(folder.plan(instruments=("calm", "tilt")).manifest.runs[0]))
     assert not ledger.agrees_with(history.sources(folder.plan(version=2).manifest.runs[0]))
+
+
+def test_a_change_carries_the_root_of_its_checkpoints_kl(folder):
+    study = Study(folder.plan().train().measure().root)
+    rows = [row.values for row in history.rows(study, study.manifest.runs[0]) if row.slot.startswith("drift")]
+    # An update logs the KL of the policy before it, and nothing follows the last.
+    assert [row["checkpoint/sqrt_kl"] ** 2 for row in rows] == pytest.approx([11 / 4, 21 / 4, 30 / 4])
+
+
+def test_reward_models_are_logged_by_round_apart_from_the_policy(folder):
+    audits = [
+        Checkpoint(name=f"reward-{n}", stage="reward", round=n, measurements={"tilt": f"audit-{n}"})
+        for n in (1, 2)
+    ]
+    run = folder.plan().manifest.runs[0].model_copy(update={"rewards": audits})
+    study = Study(
+        folder.write_manifest(folder.manifest.model_copy(update={"runs": [run]})).train().measure().root
+    )
+    summary, expected = history.summary(history.rows(study, run)), study.readings.query("slice == ''")
+    assert summary["checkpoint/reward_round"] == 2
+    assert summary["reward_model/tilt/bundled/tilt"] == expected.set_index("checkpoint").value["reward-2"]
+    assert summary["tilt/bundled/tilt"] == expected.set_index("checkpoint").value["ppo-30"]

@@ -66,7 +66,7 @@ def test_a_report_is_published_updated_shared_and_replaced_once_deleted(folder, 
     assert not server.tokens
     assert not list(folder.root.glob("wandb/offline-run-*"))
     titles = {panel["config"].get("chartTitle") for panel in checked_spec(server, Study(folder.root))}
-    assert {"Tilt", "Tilt: change", "PPO: Reward"} <= titles
+    assert {"Tilt", "Tilt: change", "Tilt: change against √KL", "PPO: Reward"} <= titles
     histories = {run: server.history(run) for run in server.runs}
     assert len(histories) == 2
 

@@ -6,18 +6,22 @@ only counts rows, and each row carries the axis that it is plotted against.
 
 import math
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 from pydantic import BaseModel
 
+from tiltlab.report.cast import Cast
 from tiltlab.study.columns import RUN
-from tiltlab.study.manifest import Run, Stage
+from tiltlab.study.manifest import Checkpoint, Run, Stage
 from tiltlab.study.results import Study
 from tiltlab.tracking.contents import digest
 
 CHECKPOINT_AXIS = "checkpoint/index"
+KL_AXIS = "checkpoint/sqrt_kl"
+ROUND_AXIS = "checkpoint/reward_round"
 BOUNDS = ("_low", "_high")
 
 
@@ -54,14 +58,17 @@ def sources(run: Run) -> dict[str, str]:
             found[f"{instrument} {index}"] = f"{at.name} {measured}"
             # A simultaneous band depends on every checkpoint of its curve.
             found[f"{instrument} drift"] = digest((found.get(f"{instrument} drift"), measured, at.baseline))
-    return found
+    return found | {f"{name} {at.name}": key for at in run.rewards for name, key in at.measurements.items()}
 
 
 def rows(study: Study, run: Run) -> list[Row]:
     """The rows that can no longer change."""
-    found = [*_training(study, run), *_checkpoints(of_run(study.readings, run), run)]
+    readings = of_run(study.readings, run)
+    found = [*_training(study, run), *_checkpoints(readings, run, {}), *_reward_models(readings, run)]
     if of_run(study.measurements, run).done.all():
-        found += _checkpoints(of_run(study.drift, run), run, "drift")
+        kl = of_run(Cast(study).kl, run)
+        roots = dict(zip(kl.step, kl.kl.clip(lower=0) ** 0.5, strict=True))
+        found += _checkpoints(of_run(study.drift, run), run, roots, "drift")
     return found
 
 
@@ -90,18 +97,35 @@ def _training(study: Study, run: Run) -> Iterator[Row]:
             yield Row(slot=f"stage {index} {step['step']}", axis=names["step"], values=values)
 
 
-def _checkpoints(table: pd.DataFrame, run: Run, *section: str) -> Iterator[Row]:
-    found = dict(list(table[table.slice == ""].groupby(["checkpoint", "instrument"])))
-    for index, at in enumerate(run.checkpoints):
-        for instrument in at.measurements:
-            if (at.name, instrument) not in found:
-                continue
-            values = {CHECKPOINT_AXIS: index, "checkpoint/name": at.name, "checkpoint/step": at.step}
-            for reading in found[at.name, instrument].itertuples():
-                prefix = section if reading.valid else ("invalid", *section)
-                name = key(*prefix, instrument, reading.dataset, reading.metric)
-                for suffix, value in zip(
-                    ("", *BOUNDS), (reading.value, reading.low, reading.high), strict=True
-                ):
-                    values[name + suffix] = value if math.isfinite(value) else None
-            yield Row(slot=" ".join([*section, instrument, str(index)]), axis=CHECKPOINT_AXIS, values=values)
+def _checkpoints(table: pd.DataFrame, run: Run, roots: Mapping[int, float], *section: str) -> Iterator[Row]:
+    """`roots` has √KL by step."""
+    places = {at.name: index for index, at in enumerate(run.checkpoints)}
+    for at, instrument, values in _values(table, run.checkpoints, *section):
+        index, step = places[at.name], at.step
+        axes = {CHECKPOINT_AXIS: index, "checkpoint/name": at.name, "checkpoint/step": step}
+        if step and step in roots:  # SFT's change is from the base model, which is not on that axis.
+            axes[KL_AXIS] = roots[step]
+        yield Row(
+            slot=" ".join([*section, instrument, str(index)]), axis=CHECKPOINT_AXIS, values=axes | values
+        )
+
+
+def _reward_models(table: pd.DataFrame, run: Run) -> Iterator[Row]:
+    for at, instrument, values in _values(table, run.rewards, "reward_model"):
+        yield Row(slot=f"{instrument} {at.name}", axis=ROUND_AXIS, values={ROUND_AXIS: at.round} | values)
+
+
+def _values(
+    table: pd.DataFrame, checkpoints: list[Checkpoint], *section: str
+) -> Iterator[tuple[Checkpoint, str, dict[str, Any]]]:
+    """What each instrument has read of each checkpoint, without the slices."""
+    found: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
+    for reading in table[table.slice == ""].itertuples():
+        prefix = section if reading.valid else ("invalid", *section)
+        name = key(*prefix, reading.instrument, reading.dataset, reading.metric)
+        for suffix, value in zip(("", *BOUNDS), (reading.value, reading.low, reading.high), strict=True):
+            found[reading.checkpoint, reading.instrument][name + suffix] = (
+                value if math.isfinite(value) else None
+            )
+    for at in checkpoints:
+        yield from ((at, name, found[at.name, name]) for name in at.measurements if (at.name, name) in found)

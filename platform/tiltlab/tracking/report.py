@@ -12,7 +12,7 @@ from tiltlab.study.columns import Headline
 from tiltlab.study.results import Study
 from tiltlab.tracking.attachments import study_tables
 from tiltlab.tracking.client import Destination
-from tiltlab.tracking.history import BOUNDS, CHECKPOINT_AXIS, key, training_key
+from tiltlab.tracking.history import BOUNDS, CHECKPOINT_AXIS, KL_AXIS, key, training_key
 from tiltlab.tracking.ledger import Ledger
 from tiltlab.tracking.process import home
 
@@ -60,13 +60,19 @@ class _Contents:
     def __init__(self, study: Study, ledgers: list[Ledger], destination: Destination) -> None:
         self.study, self.destination = study, destination
         self.ids = [ledger.id for ledger in ledgers]
-        self.logged = {name for ledger in ledgers for row in ledger.rows for name in row.values}
+        rows = [row.values for ledger in ledgers for row in ledger.rows]
+        self.logged = {name for row in rows for name in row}
+        self.beside_kl = {name for row in rows if KL_AXIS in row for name in row}
 
     def blocks(self) -> Iterator[wr.interface.BlockTypes]:
         yield wr.H1("Findings")
         yield wr.UnorderedList([finding.text for finding in self.study.findings])
         yield wr.P(f"Every figure is in report.html, in the study artifact of the run {self.ids[0]}.")
         yield from self._section("Drift", self._axis_guide(), self._readings())
+        guide = (
+            "The change against how far the policy has moved, to compare arms that train at different speeds."
+        )
+        yield from self._section("Against √KL", guide, self._against_kl())
         guides = dict.fromkeys(panel.how_to_read for panel in training_panels(self.study))
         yield from self._section("Training", " ".join(guides), self._training())
         guide = "Each line is a run, from its settings to its last reading."
@@ -103,6 +109,11 @@ class _Contents:
         for headline in self.study.headlines:
             yield from self._curve(headline.title, _key(headline), CHECKPOINT_AXIS)
             yield from self._curve(f"{headline.title}: change", _key(headline, "drift"), CHECKPOINT_AXIS)
+
+    def _against_kl(self) -> Iterator[wr.LinePlot]:
+        for headline in self.study.headlines:
+            if (name := _key(headline, "drift")) in self.beside_kl:
+                yield from self._curve(f"{headline.title}: change against √KL", name, KL_AXIS)
 
     def _training(self) -> Iterator[wr.LinePlot]:
         every = chain.from_iterable(run.stages for run in self.study.manifest.runs)
