@@ -29,7 +29,7 @@ class Curve:
         self.error = np.array([change.standard_error for change in changes])
         self.freedom = np.array([change.degrees_of_freedom for change in changes])
         draws = [change.samples[1:] for change in compress(changes, counted & (self.error > 0))]
-        likeness = np.abs(np.diag(np.corrcoef(draws), 1)) if len(draws) > 1 else np.empty(0)
+        likeness = _neighbours_likeness(np.array(draws)) if len(draws) > 1 else np.empty(0)
         self._turns = np.sqrt((1 - likeness) / (1 + likeness))
 
     def margin(self, alpha: float = ALPHA) -> np.ndarray:
@@ -53,6 +53,13 @@ class Curve:
 
     def _tail(self, alpha: float) -> float:
         return ndtr(-brentq(lambda z: self._any_strays(z) - alpha, 0, 40, xtol=1e-9))
+
+
+def _neighbours_likeness(draws: np.ndarray) -> np.ndarray:
+    """The size of each row's correlation with the next."""
+    centred = draws - draws.mean(axis=1, keepdims=True)
+    units = centred / np.linalg.norm(centred, axis=1, keepdims=True)
+    return np.minimum(np.abs(np.vecdot(units[:-1], units[1:])), 1)
 
 
 class SeedMean:
