@@ -43,11 +43,13 @@ def own_seconds(folder: Path, overrides: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--finished", type=Path, help="a folder of the default study, in place of running it")
+    parser.add_argument("overrides", nargs="*", help="key=value")
     given = parser.parse_args()
+    added = [*given.overrides, *ADDED]
     with TemporaryDirectory() as scratch:
         finished = given.finished or Path(scratch, "default")
         if not given.finished:
-            cost, wall = command_cost("run", "--out", finished, "wandb.mode=offline")
+            cost, wall = command_cost("run", "--out", finished, *given.overrides, "wandb.mode=offline")
             work, result = (
                 f"The default study on {os.cpu_count()} cores, in wall time",
                 f"{wall / 60:.1f} min",
@@ -61,8 +63,8 @@ def main() -> None:
                 wall <= 480 and cost.gigabytes <= 8,
             )
         whole, bare = (shutil.copytree(finished, Path(scratch, name)) for name in ("whole", "bare"))
-        cost, _ = command_cost("run", "--out", whole, *ADDED)
-        own, _ = apart("study:own_seconds", bare, ADDED)
+        cost, _ = command_cost("run", "--out", whole, *added)
+        own, _ = apart("study:own_seconds", bare, added)
     overhead = cost.seconds / own - 1
     cells = f"{cost.seconds:.0f} s", f"Its own work, {own:.0f} s", f"{overhead:+.0%}"
     row("A command that adds an arm to the default study", *cells, "Under 10%", overhead < 0.1)
