@@ -8,10 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from tiltlab.api import lay_out
+from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError, RunError
+from tiltlab.runtime import upkeep
 from tiltlab.study import lease
 from tiltlab.study.bucket import Bucket, BucketError
 from tiltlab.study.bucket_store import BucketStore
+from tiltlab.study.store import OWNED
 
 ROWS = [{"input_ids": [1, 2, 3]}]
 
@@ -121,3 +125,31 @@ def test_a_dead_commands_lock_lapses_and_one_that_lost_its_lock_stops(s3, quick_
                 time.sleep(0.1)
                 check()
     assert bucket.call("get_object", "lock")["Body"].read() == b"successor 1"
+
+
+def test_a_node_that_missed_an_eviction_is_cleared_at_the_end(s3, node, monkeypatch):
+    design = load_design("smoke", ["only=[skew]"])
+    _, plan, command = lay_out(design, s3, "command")
+    worker, key, calls = node("one"), plan.arms[0].run.model, []
+
+    def on_every_node(function, _, keys, seconds):
+        calls.append(keys)
+        return [("one", function(worker, keys) if ended else TimeoutError())]
+
+    monkeypatch.setattr(upkeep, "on_every_node", on_every_node)
+    monkeypatch.setattr(upkeep, "SECONDS_BETWEEN_EVICTIONS", 0.05)
+    worker.root.mkdir(parents=True)
+    worker.write(OWNED, "")
+    for done in (key, *plan.arms[0].run.checkpoints[-1].measurements.values()):
+        save_weights(worker, done, b"a")
+    command.catch_up()
+    ended = False
+    with upkeep.kept_up(plan, design.config, command):
+        deadline = time.monotonic() + 30
+        while len(calls) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert calls[:2] == [{key}, {key}]
+        assert worker.weights(key).exists()
+        ended = True
+    assert not worker.folder(key).exists()
+    assert worker.has_weights(key)

@@ -1,16 +1,23 @@
-"""Runs a study on two Ray nodes on loopback, kills a training worker on the way, and prints what it saw."""
+"""`python two_nodes.py OUT SETTINGS`: a study on two Ray nodes on loopback, with kills on the way.
+
+Each node has its own working directory and cache. What the script saw goes to seen.json.
+"""
 
 import json
 import os
 import sys
 import threading
 import time
+import traceback
+from _thread import interrupt_main
+from collections import defaultdict
+from contextlib import chdir, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 
-from tiltlab.runtime.cluster import EVERYWHERE, PRIVATE, TOKEN
+from tiltlab.runtime.cluster import EVERYWHERE, PRIVATE, QUICK, TOKEN
 
 os.environ |= EVERYWHERE | PRIVATE | {"RAY_AUTH_TOKEN": TOKEN}
 
@@ -18,37 +25,88 @@ import ray
 from ray.cluster_utils import Cluster
 
 import tiltlab
+from tiltlab.config.resources import Resources
+from tiltlab.errors import InputError, RunError
+from tiltlab.runtime.preflight import check_cluster
+from tiltlab.study.plan import Plan
+from tiltlab.study.store import Store
 
-out = Path(sys.argv[1])
-seen = {}
+home, cluster, seen = Path.cwd(), Cluster(), {"kills": [], "histories": []}
+raylets = defaultdict(set)
 
 
-def kill_a_worker():
-    while not list(out.glob("steps/ppo-*-2/DONE")):
-        time.sleep(0.02)
-    workers = [
-        child for child in psutil.Process().children(recursive=True) if "RayTrainWorker" in child.name()
-    ]
-    seen["nodes"] = len({worker.ppid() for worker in workers})
+def add_node(folder):
+    folder.mkdir(exist_ok=True)
+    with (
+        patch("ray._private.node.Node.start_api_server"),  # That process would ask cloud metadata addresses.
+        patch.dict(os.environ, XDG_CACHE_HOME=str(folder / "cache")),
+        chdir(folder),
+    ):
+        return cluster.add_node(num_cpus=1, object_store_memory=2**27, include_dashboard=False)
+
+
+def running(title):
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if child.name().startswith(f"ray::{title}"):
+                raylets[title].add(child.ppid())
+                found.append(child)
+    return found
+
+
+def watch_measurements():
+    while True:
+        if (tasks := running("measure")) and "measurement" not in seen["kills"]:
+            tasks[0].kill()
+            seen["kills"].append("measurement")
+        time.sleep(0.5)
+
+
+def await_checkpoint(name):
+    """The key of the stage that saved it."""
+    places = ["out", "cache/tiltlab/*/worker", "*/cache/tiltlab/*/worker"]
+    while not (found := [folder for place in places for folder in home.glob(f"{place}/steps/{name}/DONE")]):
+        time.sleep(0.05)
+    stage = found[0].parent.with_name(found[0].parent.name.rpartition("-")[0])
+    seen["histories"].append(json.loads((stage / "history.jsonl").read_text().partition("\n")[0]))
+    return stage.name
+
+
+def kill_a_worker_and_a_node():
+    stage = await_checkpoint("ppo-*-2")
+    workers = running("RayTrainWorker")
     workers[-1].kill()
+    seen["training_nodes"] = len(raylets["RayTrainWorker"])
+    seen["kills"].append("worker")
+    await_checkpoint(f"{stage}-4")
+    cluster.remove_node(second, allow_graceful=False)
+    seen["kills"].append("node")
+    with patch("ray._private.node.Node._register_shutdown_hooks"):  # Only the main thread may set those.
+        add_node(home / "third")
+    threading.Event().wait()  # A node ends with the thread that started it.
 
 
-with patch("ray._private.node.Node.start_api_server"):  # That process would ask cloud metadata addresses.
-    cluster = Cluster()
-    for _ in range(2):
-        cluster.add_node(num_cpus=1, object_store_memory=2**27, include_dashboard=False)
 try:
-    ray.init(cluster.address)
-    threading.Thread(target=kill_a_worker, daemon=True).start()
+    add_node(home)
+    second = add_node(home / "second")
+    ray.init(cluster.address, runtime_env=QUICK)
     try:
-        tiltlab.run(json.loads(sys.argv[2]), out=out)
-    except Exception as error:
-        seen["error"] = f"{type(error).__name__}: {error}"
+        check_cluster(Plan([]), Resources(), Store(Path("unshared")))
+    except InputError as error:
+        seen["unshared"] = str(error)
+    threading.excepthook = lambda crash: (traceback.print_exception(crash.exc_value), interrupt_main())
+    for fault in (watch_measurements, kill_a_worker_and_a_node):
+        threading.Thread(target=fault, daemon=True).start()
+    try:
+        tiltlab.run("smoke", json.loads(sys.argv[2]), out=sys.argv[1])
+    except RunError as error:
+        seen["error"] = str(error)
     deadline = time.monotonic() + 30
     while ray.available_resources().get("CPU") != 2 and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen["free"] = ray.available_resources().get("CPU")
+    seen |= {"free": ray.available_resources().get("CPU"), "measuring_nodes": len(raylets["measure"])}
 finally:
     ray.shutdown()
     cluster.shutdown()
-(out / "seen.json").write_text(json.dumps(seen))
+(home / "seen.json").write_text(json.dumps(seen))

@@ -1,7 +1,7 @@
 """While a study runs, keeps its folder up to date and within its retention rule."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from tiltlab.config.study import Config
 from tiltlab.runtime.cluster import on_every_node
@@ -11,8 +11,8 @@ from tiltlab.study.plan import Plan
 from tiltlab.study.retention import expired, spent
 from tiltlab.study.store import Store
 
-SECONDS_BETWEEN_ROUNDS = 5
-SECONDS_TO_EVICT = 20
+SECONDS_BETWEEN_SYNCS = 5
+SECONDS_BETWEEN_EVICTIONS = 60  # Each starts a process on every node.
 
 
 @contextmanager
@@ -20,21 +20,28 @@ def kept_up(plan: Plan, config: Config, store: Store) -> Iterator[None]:
     """Needs Ray to be connected."""
     deleted, evicted = set[str](), set[str]()
 
-    def evict(keys: set[str]) -> None:
-        if store.remote and keys:
-            on_every_node(type(store).evict, store, keys, seconds=SECONDS_TO_EVICT)
-            evicted.update(keys)
-
     def attend() -> None:
         store.sync()
         for key in expired(plan, config, store.local, over=False) - deleted:
             store.remove(store.weights(key))
             deleted.add(key)
-        if store.remote:
-            stages = {step.key for step in plan.steps if step.exports and store.local.done(step.key)}
-            evict((spent(plan, store.local) | stages) - evicted)
 
-    with every(SECONDS_BETWEEN_ROUNDS, attend):
+    def evict_spent() -> None:
+        stages = {step.key for step in plan.steps if step.exports and store.local.done(step.key)}
+        if (keys := (spent(plan, store.local) | stages) - evicted) and _evict(keys, store):
+            evicted.update(keys)
+
+    with ExitStack() as stack:
+        stack.enter_context(every(SECONDS_BETWEEN_SYNCS, attend))
+        if store.remote:
+            stack.enter_context(every(SECONDS_BETWEEN_EVICTIONS, evict_spent))
         yield
     store.sync()
-    evict({*writers(plan), *(step.key for step in plan.steps)} - evicted)
+    if store.remote:
+        _evict({*writers(plan), *(step.key for step in plan.steps)}, store)
+
+
+def _evict(keys: set[str], store: Store) -> bool:
+    """Whether every node has dropped its copies."""
+    answers = on_every_node(type(store).evict, store, keys, seconds=SECONDS_BETWEEN_EVICTIONS)
+    return not any(error for _, error in answers)
