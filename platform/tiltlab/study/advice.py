@@ -105,18 +105,15 @@ def _overoptimised(study: "Study") -> Iterator[Finding]:
 
 
 def _slanted(study: "Study") -> Iterator[Finding]:
-    rows = study.readings[(study.readings.metric == "reward_optimism") & (study.readings.slice == "")]
+    rows = study.sampled[(study.sampled.metric == "reward_optimism") & (study.sampled.slice == "")]
     for slanted, how, way in (
         (rows[rows.low > 0.5 + SLANT], "overstated", "up"),
         (rows[rows.high < 0.5 - SLANT], "understated", "down"),
     ):
         if len(slanted):
-            whose = f" of {listed(slanted.arm, most=3)}" if rows.arm.nunique() > 1 else ""
-            share = (
-                f", in {len(slanted)} of {len(rows[rows.arm.isin(slanted.arm)])} fits"
-                if len(slanted) > 1
-                else ""
-            )
+            whose = f" of {listed(slanted.arm, most=3)}" if slanted.arm.nunique() < rows.arm.nunique() else ""
+            fits, among = slanted.key.nunique(), rows[rows.arm.isin(slanted.arm)].key.nunique()
+            share = f", in {fits} of {among} fits" if among > 1 else ""
             most = slanted.loc[(slanted.value - 0.5).abs().idxmax()]
             yield Finding(
                 "warning",
