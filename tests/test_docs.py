@@ -45,7 +45,7 @@ def test_links_and_named_files_exist(page):
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
     for path in re.findall(r"\b(?:experiments|cluster)/[\w/-]+\.\w+", page.read_text()):
-        assert (ROOT / path).exists()
+        assert (ROOT / path.replace("NAME", "anli")).exists()
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))
@@ -68,7 +68,7 @@ def test_settings_are_accepted(block):
 )
 def test_commands_are_accepted(line, monkeypatch):
     monkeypatch.chdir(ROOT)
-    line = re.sub(r"(my-)?study\.yaml", "smoke", line.partition(" #")[0])
+    line = re.sub(r"(my-)?study\.yaml", "quickstart", line.partition(" #")[0])
     name, *words = shlex.split(line.replace("FOLDER", "docs").replace("NAME.yaml", "anli.yaml"))
     given = typer.main.get_command(app).commands[name].make_context(name, words).params
     overrides = [word for word in given.get("words") or () if "=" in word]

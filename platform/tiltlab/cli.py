@@ -7,7 +7,6 @@ import signal
 from collections.abc import Callable
 from enum import StrEnum
 from functools import wraps
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -179,8 +178,8 @@ def data(
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
-    """Names, and `key=value` settings."""
-    settings = [word for word in words if re.match(r"[\w.-]+=", word) and not Path(word).exists()]
+    """Names, and `key=value` settings. `Path.exists` would raise on a setting too long for a file name."""
+    settings = [word for word in words if re.match(r"[\w.-]+=", word) and not os.path.exists(word)]  # noqa: PTH110
     return [word for word in words if word not in settings], settings
 
 

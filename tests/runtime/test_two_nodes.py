@@ -17,6 +17,8 @@ import pytest
 import tiltlab
 from tiltlab.api import store_at
 
+pytestmark = pytest.mark.slow
+
 KEY = "0123456789abcdef" * 2 + "76543210"
 SETTINGS = {
     # The first two compute the same thing under different keys, and only one of them meets the kills.

@@ -76,7 +76,7 @@ class Cast:
         known = known.rename(columns={"value": "kl"})
         if len(known):
             known = pd.concat([known, known.assign(step=0, kl=0.0)])
-        elif "kl" in self.training:
+        elif "kl" in self.study.training:
             logged = self.training.dropna(subset="kl")
             # An update logs the KL of the policy before it. A last checkpoint has only that of the one before.
             known = pd.concat([logged.assign(step=logged.step - 1), logged.drop_duplicates(RUN, keep="last")])

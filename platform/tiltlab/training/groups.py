@@ -39,8 +39,12 @@ class _Grouped(Online):
             metrics["reward"] = metrics.pop("rewards/score/mean")
             metrics["answer_tokens"] = metrics.pop("completions/mean_length")
             metrics["finished"] = [1 - share for share in metrics.pop("completions/clipped_ratio")]
-        if "kl" in metrics:
-            metrics["kl"] = [fmean(metrics["kl"]) * fmean(metrics["answer_tokens"])]
+        if (
+            "kl" in metrics
+        ):  # GRPO notes it at every pass, and only the first epoch's is of the sampling policy.
+            metrics["kl"] = [
+                fmean(metrics["kl"][: self.args.steps_per_generation]) * fmean(metrics["answer_tokens"])
+            ]
         super().log(logs, *args)
 
     def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None]:
