@@ -14,6 +14,7 @@ SETTINGS = {
     "measure.readout.data": {"path": "deduction-shallow", "limit": 24},
     "measure.truth": {"data": {"path": "cities", "limit": 64}, "layers": 1, "C": 10, "refits": 3},
     "wandb.mode": "disabled",
+    "resources.cpus_per_worker": torch.get_num_threads(),  # Other threads round otherwise, and refitted probes feel it.
 }
 PLUGIN = """
 import pandas as pd

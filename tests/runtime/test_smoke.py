@@ -71,7 +71,7 @@ def test_the_terminal_has_findings_and_no_library_logs(smoke):
 def test_the_shared_sft_model_is_trained_once(smoke):
     assert len(list(smoke.folder.glob("steps/sft-*"))) == 1
     groups = list(smoke.folder.glob("ray/train-*"))
-    assert len(groups) == 3  # SFT, then each arm's reward model and PPO
+    assert len(groups) == 2  # One for each arm. The first also runs SFT and samples.
 
 
 def test_tune_receives_each_checkpoints_readings(smoke):
@@ -80,9 +80,9 @@ def test_tune_receives_each_checkpoints_readings(smoke):
         for file in smoke.folder.glob("ray/tune/*/result.json")
     ]
     assert [sorted(result["checkpoint"] for result in trial) for trial in trials] == [
-        ["base", "ppo-1", "ppo-2", "sft"]
+        ["base", "ppo-1", "ppo-2", "reward", "sft"]
     ] * 2
-    assert all("native_accuracy" in result for trial in trials for result in trial)
+    assert all("native_accuracy" in one for trial in trials for one in trial if one["checkpoint"] != "reward")
 
 
 def test_only_loopback_is_touched(smoke):
@@ -109,7 +109,7 @@ def test_running_it_again_computes_nothing(smoke):
 
 
 def test_status_and_the_drift_budget(smoke):
-    assert run(smoke.home, "status", smoke.folder).stdout.count("12/12") == 2
+    assert run(smoke.home, "status", smoke.folder).stdout.count("16/16") == 2
     gated = run(smoke.home, "run", "smoke", "budget.skew=0.001")
     assert gated.returncode == 1
     assert "Skew" in gated.stderr

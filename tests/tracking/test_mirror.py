@@ -41,9 +41,10 @@ def test_offline_runs_match_the_csv_files_and_sync_without_repeats(folder, serve
     environment = dict(os.environ)
     folder.plan(arms=("neutral", "optimistic")).train().measure(0, 10, 30).measure(20, invalid=[20])
     write_report(Study(folder.root))
+    home = set(Path.home().rglob("*"))  # The first figure of a process leaves matplotlib's cache there.
     message = mirrored(folder)
     assert server.operations == []
-    assert list(Path.home().iterdir()) == []
+    assert set(Path.home().rglob("*")) == home
     assert os.environ == environment
     assert capfd.readouterr() == ("", "")
 
