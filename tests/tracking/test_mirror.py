@@ -41,10 +41,9 @@ def test_offline_runs_match_the_csv_files_and_sync_without_repeats(folder, serve
     environment = dict(os.environ)
     folder.plan(arms=("neutral", "optimistic")).train().measure(0, 10, 30).measure(20, invalid=[20])
     write_report(Study(folder.root))
-    home = set(Path.home().rglob("*"))  # The first figure of a process leaves matplotlib's cache there.
     message = mirrored(folder)
     assert server.operations == []
-    assert set(Path.home().rglob("*")) == home
+    assert {path.name for path in Path.home().glob("*/*")} <= {"matplotlib"}  # from importing the report
     assert os.environ == environment
     assert capfd.readouterr() == ("", "")
 

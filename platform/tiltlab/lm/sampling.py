@@ -99,7 +99,7 @@ def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[_Next, torch.T
     places = padded(batch.paths[row].tolist() for row in range(len(prompts)))
     head = model.get_output_embeddings()
     with head_only_at(head, places[:, -1]), fed_to(head) as fed:
-        logits = model(**batch.inputs(model.device, model.dtype)).logits[0]
+        logits = model.forward(**batch.inputs(model.device, model.dtype)).logits[0]
     cache = DynamicCache(config=model.config)
     for index, layer in enumerate(memory.cache.layers):
         keys, values = (
@@ -113,7 +113,8 @@ def _step(model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: 
     """Reads `ids`, which are the last tokens of `mask`."""
     positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     with fed_to(model.get_output_embeddings()) as fed:
-        output = model(
+        # Not `model(...)`: ZeRO 3 hooks that call to talk to the other workers, who may have finished writing.
+        output = model.forward(
             input_ids=ids,
             attention_mask=mask,
             position_ids=positions,
