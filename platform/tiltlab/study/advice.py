@@ -13,7 +13,7 @@ from tiltlab.study.wording import Finding, counted, interval, listed, number
 if TYPE_CHECKING:
     from tiltlab.study.results import Study
 
-SLANT = 0.05
+SLANT = 0.1
 """How far from an even chance a reward model's preference must be to be worth a warning."""
 
 
