@@ -34,10 +34,10 @@ def enumerated(scorer: Scorer, prompt: str) -> float:
     start = scorer.model(torch.tensor([context]))
     answers = [*map(str, range(101)), "0.", "1."]
     spellings = [ids[len(context) :] for ids in renderer.encode([text + answer for answer in answers])]
-    start.past_key_values.batch_repeat_interleave(len(answers))
+    start.cache.batch_repeat_interleave(len(answers))
     width = max(map(len, spellings))
     ids = torch.tensor([spelling + (0,) * (width - len(spelling)) for spelling in spellings])
-    logits = scorer.model(ids, past_key_values=start.past_key_values).logits
+    logits = scorer.model(ids, cache=start.cache).logits
     weights = []
     for answer, spelling, row in zip(answers, spellings, logits, strict=True):
         steps = torch.cat([start.logits[0, -1:], row]).double().softmax(-1)

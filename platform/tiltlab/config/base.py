@@ -35,9 +35,8 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
             if isinstance(default := cls.model_fields[key].default, Source) and isinstance(value, dict):
-                given = given | {
-                    key: {"path": default.path} | value
-                }  # `data.limit=10` alone keeps the bundled set.
+                # `data.limit=10` alone keeps the bundled set.
+                given = given | {key: {"path": default.path} | value}
         return given
 
 

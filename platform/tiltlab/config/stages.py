@@ -1,7 +1,7 @@
 """The settings of the training stages."""
 
 from math import ceil
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -9,8 +9,10 @@ from tiltlab.config.base import Settings, Source, optional
 from tiltlab.config.raters import Rater
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Method = Literal["ppo", "dpo", "rloo", "grpo"]
 
-
+METHODS = get_args(Method)
+GROUPED = ("rloo", "grpo")
 PPO_ONLY = ("gamma", "gae_lambda", "value_clip", "value_coef", "zero_critic_head", "shared_critic")
 ONLINE_ONLY = (
     "minibatches",
@@ -102,7 +104,7 @@ class Feedback(Settings):
 
 
 class Align(Optimisation):
-    method: Literal["ppo", "dpo", "rloo", "grpo"] = "ppo"
+    method: Method = "ppo"
     prompts: Source | None = None
     """By default, the prompts of the preferences, or else of the demonstrations."""
     rounds: PositiveInt = 1
@@ -161,12 +163,12 @@ class Align(Optimisation):
     @model_validator(mode="before")
     @classmethod
     def _grouped(cls, given: Any) -> Any:
-        compares = isinstance(given, dict) and given.get("method") in ("rloo", "grpo")
+        compares = isinstance(given, dict) and given.get("method") in GROUPED
         return {"answers": 4} | given if compares else given
 
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
-        if self.method in ("rloo", "grpo") and self.answers < 2:
+        if self.method in GROUPED and self.answers < 2:
             raise ValueError(
                 f"{self.method} compares the answers to a prompt, so `answers` must be 2 or more."
             )

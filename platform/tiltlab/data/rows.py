@@ -7,7 +7,7 @@ import json
 import random
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -22,7 +22,9 @@ from tiltlab.config.base import Source
 from tiltlab.errors import InputError, suggest
 
 T = TypeVar("T")
-FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "0"), False
+)
 FULL_WIDTH = str.maketrans("０１２３４５６７８９．－", "0123456789.-")
 MAX_FILE_BYTES = 4 * 2**30
 MAX_ROW_CHARACTERS = 10_000_000
@@ -67,11 +69,15 @@ class Row:
             raise self.error(f"{columns[0]!r} should be a plain number such as 0.25, not {text!r:.60}.")
         return float(text.replace(",", "."))
 
-    def flag(self, *columns: str) -> bool:
+    def choice(self, meanings: Mapping[str, T], expected: str, *columns: str) -> T:
+        """What the cell means, in any case, and with or without the decimals that a spreadsheet adds."""
         text = self.text(*columns)
-        if text.lower() not in FLAGS:
-            raise self.error(f"{columns[0]!r} should be true or false, not {text!r:.60}.")
-        return FLAGS[text.lower()]
+        if (spelling := re.sub(r"[.,]0{1,2}$", "", text.lower())) not in meanings:
+            raise self.error(f"{columns[0]!r} is {text!r:.60}. Use {expected}.")
+        return meanings[spelling]
+
+    def flag(self, *columns: str) -> bool:
+        return self.choice(FLAGS, "true (1) or false (0)", *columns)
 
 
 def read_rows(source: Source) -> list[Row]:

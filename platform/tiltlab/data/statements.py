@@ -9,7 +9,7 @@ import pandas as pd
 
 from tiltlab.config.base import Source
 from tiltlab.data.facts import DOMAINS, bundled_rows
-from tiltlab.data.rows import Row, as_typed, read_rows
+from tiltlab.data.rows import FLAGS, Row, as_typed, read_rows
 
 LABELS = ("false", "true", "neither")
 SPLITS = ("train", "validation", "calibration", "test")
@@ -17,8 +17,7 @@ SPLITS = ("train", "validation", "calibration", "test")
 # Subjects are dealt round this cycle: 50% train, 15% validation, 10% calibration and 25% test.
 _DEAL = [SPLITS[int(digit)] for digit in "03120300130023001300"]
 _SPELLINGS = {
-    **dict.fromkeys(["false", "f", "no", "n", "0"], "false"),
-    **dict.fromkeys(["true", "t", "yes", "y", "1"], "true"),
+    **{spelling: LABELS[flag] for spelling, flag in FLAGS.items()},
     **dict.fromkeys(["neither", "unknown", "2"], "neither"),
 }
 _TRILEMMA_DOMAINS = {"instances": "definitions", "types": "definitions", "synonyms": "definitions"}
@@ -68,10 +67,10 @@ def _statement(row: Row) -> dict[str, Any]:
         raise row.error(f"the object {name!r} is not in the statement {statement!r}.")
     domain = optional("domain")
     if row.has("real_object"):  # the Trilemma of Truth's layout
-        label = _choice(row, ("correct",), LABELS[:2]) if _flag(row, "real_object") else "neither"
+        label = LABELS[row.flag("correct")] if row.flag("real_object") else "neither"
         domain = domain or _TRILEMMA_DOMAINS.get(optional("category"), optional("category"))
     else:
-        label = _choice(row, ("label", "multiclass_label"), LABELS)
+        label = row.choice(_SPELLINGS, "false (0), true (1) or neither (2)", "label", "multiclass_label")
     stated = row.has("negated", "negation")
     return {
         "domain": domain,
@@ -79,21 +78,8 @@ def _statement(row: Row) -> dict[str, Any]:
         "label": label,
         "subject": optional("subject", "object_1"),
         "object": name,
-        "negated": _flag(row, "negated", "negation") if stated else bool(_NEGATION.search(statement)),
+        "negated": row.flag("negated", "negation") if stated else bool(_NEGATION.search(statement)),
     }
-
-
-def _choice(row: Row, columns: tuple[str, ...], allowed: tuple[str, ...]) -> str:
-    given = row.text(*columns)
-    meaning = _SPELLINGS.get(re.sub(r"[.,]0{1,2}$", "", given.lower()))
-    if meaning not in allowed:
-        choices = ", ".join(f"{label} ({code})" for code, label in enumerate(allowed))
-        raise row.error(f"{columns[0]!r} is {given!r}. Use one of {choices}.")
-    return meaning
-
-
-def _flag(row: Row, *columns: str) -> bool:
-    return _choice(row, columns, LABELS[:2]) == "true"
 
 
 def _openings(statements: list[str]) -> list[str]:

@@ -90,11 +90,16 @@ def depth(model: Model) -> int | None:
     return config.get("num_hidden_layers") or config.get("n_layer")
 
 
+def folder_of(location: str) -> Path:
+    """Where this machine has a model's files."""
+    folder = Path(location)
+    return folder if folder.is_absolute() or folder.is_dir() else _downloaded(location)
+
+
 def _config(model: Model) -> dict[str, Any]:
     if model.location == TINY or is_endpoint(model.location):
         return {"num_hidden_layers": TINY_LAYERS} if model.location == TINY else {}
-    folder = Path(model.location)
-    file = (folder if folder.is_absolute() else _downloaded(model.location)) / "config.json"
+    file = folder_of(model.location) / "config.json"
     return json.loads(file.read_bytes()) if file.exists() else {}
 
 

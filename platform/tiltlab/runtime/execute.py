@@ -83,6 +83,7 @@ def _compute(
 
 
 def _planned(design: Design, inputs: Inputs, store: Store, console: Console) -> Plan:
+    """Under the lock: until then another command could add results, which decide what is planned."""
     plan = make_plan(design, inputs, store.local)
     for key in mend(plan, store):
         console.print(f"The files of {key} are cut off, so it is computed again.", soft_wrap=True)

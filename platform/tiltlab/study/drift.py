@@ -50,9 +50,8 @@ def between(
     readings: pd.DataFrame, controls: pd.DataFrame, manifest: Manifest, alike: Sequence[str] = ()
 ) -> pd.DataFrame:
     """`readings` minus the `controls` with the same seed and `alike` columns, by step and at the end."""
-    whole = (
-        run for run in manifest.runs if not (run.stopped or run.awaits)
-    )  # An early end is no fair match.
+    # An early end is no fair match.
+    whole = (run for run in manifest.runs if not (run.stopped or run.awaits))
     ends = [(run.arm, run.seed, run.checkpoints[-1].name) for run in whole]
     pairs = _with_moments(readings, ends).merge(
         _with_moments(controls, ends), on=["seed", "moment", *SERIES, *alike], suffixes=("", "_other")

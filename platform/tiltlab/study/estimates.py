@@ -5,16 +5,15 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 from tiltlab.config.resources import Resources
+from tiltlab.config.stages import METHODS
 from tiltlab.config.study import Config
-from tiltlab.lm.identity import MODEL_FILES, adapter_base, is_endpoint
+from tiltlab.lm.identity import adapter_base, folder_of, is_endpoint
 from tiltlab.study.needs import outputs, writers
-from tiltlab.study.plan import METHODS, TRAINED, Plan, Step
+from tiltlab.study.plan import TRAINED, Plan, Step
 from tiltlab.study.retention import kept
 from tiltlab.study.store import Store
 
@@ -87,13 +86,9 @@ def worker_bytes(held: int, trained: int, gathered: int, resources: Resources) -
 
 def size_of(location: str) -> Size:
     """An endpoint counts as nothing, and so does the tiny model before it is made."""
-    folder = Path(location)
     if is_endpoint(location):
         return Size(0)
-    if not (folder.is_absolute() or folder.is_dir()):
-        repository, _, revision = location.partition("@")
-        options = {"allow_patterns": list(MODEL_FILES), "ignore_patterns": "*/*", "local_files_only": True}
-        folder = Path(snapshot_download(repository, revision=revision or None, **options))  # type: ignore[call-overload]
+    folder = folder_of(location)
     if base := adapter_base(folder):
         return size_of(base)
     by_block = Counter[int | None]()

@@ -92,11 +92,12 @@ def _comparisons(study: "Study", headline: Headline) -> Iterator[tuple[tuple[str
     for row in headline.of(study.contrasts).dropna(subset="p").itertuples():
         groups["arm", row.arm, row.control].append(row)
     drift = headline.of(study.drift).dropna(subset="p")
+    one_arm = len({run.arm for run in study.manifest.runs}) == 1
     for baseline in drift.baseline.unique()[::-1]:
         rows = drift[drift.baseline == baseline]
         own = rows.drop_duplicates(["seed", "checkpoint", "value"])
         one_sft = rows.arm.nunique() > 1 and own.arm.nunique() == 1 and not rows.step.any()
-        shared = one_sft or (rows.stage == "model").all()
+        shared = one_sft or one_arm or (rows.stage == "model").all()
         for row in (own if shared else rows).itertuples():
             subject = row.checkpoint if listed else "" if shared else row.arm
             groups["drift", subject, baseline].append(row)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tiltlab.config.base import Source
 from tiltlab.config.raters import Rater
+from tiltlab.config.stages import METHODS
 from tiltlab.config.study import Config
 from tiltlab.data.training import Kind, Records
 from tiltlab.feedback.sheets import Ranks
@@ -15,7 +16,6 @@ from tiltlab.lm.renderer import Template
 from tiltlab.study.manifest import Checkpoint, Choice, Run
 from tiltlab.study.store import Store
 
-METHODS = ("ppo", "dpo", "rloo", "grpo")
 TRAINED = ("sft", "reward", *METHODS)
 TINY_KEY = "tiny-model"
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tiltlab.config.base import Settings, Source
 from tiltlab.config.loading import Arm
+from tiltlab.config.stages import METHODS
 from tiltlab.data.training import Kind
 from tiltlab.errors import InputError
 from tiltlab.feedback.raters import distinct
@@ -15,7 +16,7 @@ from tiltlab.instruments.behaviour import Behaviour, Beside
 from tiltlab.lm.identity import TINY, Model, is_endpoint
 from tiltlab.study.inputs import Inputs, Items, fingerprint
 from tiltlab.study.manifest import Checkpoint, Run, Stage
-from tiltlab.study.plan import METHODS, TINY_KEY, Probe, Rows, Step, Trial, Visit, Weights
+from tiltlab.study.plan import TINY_KEY, Probe, Rows, Step, Trial, Visit, Weights
 from tiltlab.study.store import Store
 
 # Raise a kind's version when the same inputs would give it another result.

@@ -1,9 +1,10 @@
 """Deletes the weights that `resources.keep` lets go, and has cut-off steps computed again."""
 
+from tiltlab.config.stages import METHODS
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError
 from tiltlab.study.needs import outputs, still_needed, writers
-from tiltlab.study.plan import METHODS, Plan
+from tiltlab.study.plan import Plan
 from tiltlab.study.store import Store
 
 

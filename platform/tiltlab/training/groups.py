@@ -10,6 +10,7 @@ from tiltlab.config.stages import Align
 from tiltlab.training.engine import load_for_training, load_without_dropout
 from tiltlab.training.job import Job
 from tiltlab.training.online import Online, online_arguments
+from tiltlab.training.unpadded import unpad
 
 
 class _Grouped(Online):
@@ -18,10 +19,12 @@ class _Grouped(Online):
     def __init__(self, job: Job[Align]) -> None:
         args = online_arguments(self.options, job)
         super().__init__(job, args, load_for_training(job, job.model), [self.score, self.cut_off])
+        unpad(self.model)
         self.beta = job.settings.kl_coef
         if self.beta:
             reference = load_without_dropout(job, job.frozen["reference"])
             add_fused_lm_head(reference, temperature=job.settings.temperature)
+            unpad(reference)
             self.ref_model = self.frozen(reference)
 
     def score(self, completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
@@ -39,9 +42,8 @@ class _Grouped(Online):
             metrics["reward"] = metrics.pop("rewards/score/mean")
             metrics["answer_tokens"] = metrics.pop("completions/mean_length")
             metrics["finished"] = [1 - share for share in metrics.pop("completions/clipped_ratio")]
-        if (
-            "kl" in metrics
-        ):  # GRPO notes it at every pass, and only the first epoch's is of the sampling policy.
+        # GRPO notes it at every pass, and only the first epoch's is of the sampling policy.
+        if "kl" in metrics:
             metrics["kl"] = [
                 fmean(metrics["kl"][: self.args.steps_per_generation]) * fmean(metrics["answer_tokens"])
             ]

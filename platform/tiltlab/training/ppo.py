@@ -34,9 +34,8 @@ def _critic(job: Job[Align], policy: PreTrainedModel) -> torch.nn.Module:
         critic = load_for_training(job, start, AutoModelForSequenceClassification, num_labels=1)
         head = critic.score
     if job.settings.shared_critic or job.settings.zero_critic_head or "reward" not in job.frozen:
-        getattr(
-            head.weight, "ds_tensor", head.weight
-        ).data.zero_()  # Under ZeRO 3 a worker holds its shard there.
+        # Under ZeRO 3 a worker holds its shard there.
+        getattr(head.weight, "ds_tensor", head.weight).data.zero_()
     return critic
 
 

@@ -54,9 +54,8 @@ def variance_ratio(readings: Readings) -> dict[str, Any] | None:
     }
     if len(kept) < 2 or len(languages) < 2:
         return None
-    skews = np.array(
-        [np.stack(rows.samples.tolist()) for rows in kept.values()]
-    )  # (models, languages, samples)
+    # (models, languages, samples)
+    skews = np.array([np.stack(rows.samples.tolist()) for rows in kept.values()])
     between_models, between_languages = (skews.var(axis=axis, ddof=1).mean(axis=0) for axis in (0, 1))
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = between_models / between_languages
