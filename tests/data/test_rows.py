@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltlab.config.base import Source
-from tiltlab.data.rows import MAX_FILE_BYTES, MAX_ROW_CHARACTERS, Row, read_rows
+from tiltlab.data.formats import MAX_FILE_BYTES
+from tiltlab.data.rows import MAX_ROW_CHARACTERS, Row, read_rows
 from tiltlab.errors import InputError
 
 CLEAN = [{"my_text": "nan", "label": "None"}, {"my_text": '北京, "a; b", c', "label": "007"}]
@@ -120,7 +121,7 @@ def test_a_packed_file_counts_by_its_contents(tmp_path, monkeypatch, name):
     table = pd.DataFrame({"text": [f"{row}" + "a" * 1000 for row in range(100)], "label": "x"})
     save = {"a.csv.gz": table.to_csv, "a.parquet": table.to_parquet, "a.xlsx": table.to_excel}[name]
     save(tmp_path / name, index=False)
-    monkeypatch.setattr("tiltlab.data.rows.MAX_FILE_BYTES", 2 * (tmp_path / name).stat().st_size)
+    monkeypatch.setattr("tiltlab.data.formats.MAX_FILE_BYTES", 2 * (tmp_path / name).stat().st_size)
     with pytest.raises(InputError, match="the limit for one file"):
         read_rows(Source.of(tmp_path / name))
 
