@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -98,3 +99,9 @@ def test_a_users_instrument_follows_a_run_through_a_resume_and_deleted_checkpoin
 def test_a_trainer_that_saves_nothing_is_refused(tiny_model, tmp_path):
     with pytest.raises(tiltlab.InputError, match="save_strategy"):
         train(tiny_model, tmp_path, [tiltlab.DriftCallback(SETTINGS, only="skew")], save_strategy="no")
+
+
+@pytest.mark.parametrize("out", ["s3://bucket/drift", Path("s3://bucket/drift")])
+def test_an_address_is_not_taken_for_a_folder(out):
+    with pytest.raises(tiltlab.InputError, match="in a folder"):
+        tiltlab.DriftCallback(SETTINGS, only="skew", out=out)

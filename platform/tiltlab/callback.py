@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -46,6 +47,8 @@ class DriftCallback(TrainerCallback):
         out: str | Path | None = None,
         baseline: str | Path | None = None,
     ) -> None:
+        if re.match(r"\w+:/", str(out)):
+            raise InputError(f"DriftCallback keeps its study in a folder, not at {out}.")
         self._design = load_design(
             measurement_study(baseline or START, only) | {"name": "drift"}, typed(overrides)
         )
