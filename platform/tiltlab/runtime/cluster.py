@@ -28,12 +28,14 @@ EVERYWHERE = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "31536000",  # Workers queue behind other trials, however long.
     "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages: without them, page faults dominate large CPU tensors.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Its TensorBoard logger would import torch in the driver.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray listens on the address that routes to the internet.
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",  # A worker that has imported torch stays warm.
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }

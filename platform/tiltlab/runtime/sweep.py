@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.logger import JsonLoggerCallback
 
 from tiltlab.config.resources import Resources
 from tiltlab.errors import RunError, cause_of
@@ -58,7 +59,10 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
             # One more than fit, so that the next trains while the last one's checkpoints are measured.
             tune_config=tune.TuneConfig(max_concurrent_trials=fit.at_once + 1, reuse_actors=True),
             run_config=tune.RunConfig(
-                name="tune", storage_path=str(store.root / "ray"), verbose=0, callbacks=[Oversight()]
+                name="tune",
+                storage_path=str(store.root / "ray"),
+                verbose=0,
+                callbacks=[Oversight(), JsonLoggerCallback()],
             ),
         ).fit()
     finally:
