@@ -68,13 +68,13 @@ def join_alone(folder: str | Path) -> None:
 def our_stage(stage: str, job: dict[str, Any], precision: str = "fp32") -> dict[str, Any]:
     """Under DeepSpeed, as in a study. Gives the clock's `times`, the `history`, and any `answers` sampled."""
     from tiltlab.training.progress import train
-    from tiltlab.training.stages import STAGES
+    from tiltlab.training.stages import trainer_for
 
     with TemporaryDirectory() as folder:
         join_alone(folder)
         files = {"history": Path(folder, "history"), "states": Path(folder, "states")}
         resources = Resources(gpus_per_worker=0, precision=precision)
-        trainer = STAGES[stage][0](Job(resources=resources, seed=0, template="auto", **files, **job))
+        trainer = trainer_for(stage, Job(resources=resources, seed=0, template="auto", **files, **job))
         trainer.add_callback(clock := Clock())
         answers = {}
         if sampled := getattr(trainer, "sampled", None):

@@ -123,13 +123,7 @@ def story(tmp_path_factory):
 
     state = max(out.glob("steps/ppo-*/resume/*/WHOLE"), key=os.path.getmtime).parent
     unmarked = shutil.ignore_patterns("WHOLE", "SIZES")
-    cut(
-        next(
-            shutil.copytree(state, state.with_name("checkpoint-99"), ignore=unmarked).rglob(
-                "*optim_states.pt"
-            )
-        )
-    )
+    cut(next(shutil.copytree(state, state.with_name("checkpoint-99"), ignore=unmarked).rglob("*_states.pt")))
     upcoming = next_checkpoint(out)
     command = run(home)
     command.until(upcoming)

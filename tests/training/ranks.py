@@ -17,7 +17,8 @@ def watched_train(trainer):
     """Trains, and notes how the engine holds its state."""
     train(trainer)
     engine = trainer.model_wrapped
-    moments = [state["exp_avg"] for state in engine.optimizer.optimizer.state.values() if "exp_avg" in state]
+    optimizer = engine.optimizer.optimizer if engine.zero_optimization() else engine.optimizer
+    moments = [state["exp_avg"] for state in optimizer.state.values() if "exp_avg" in state]
     facts = {
         "engine": type(engine).__name__,
         "device": engine.device.type,

@@ -136,6 +136,10 @@ def test_two_workers_each_hold_half_of_the_state(trained, name, stage, rank):
     assert facts["held"] / facts["parameters"] == pytest.approx(0.5 if stage == 3 else 1, abs=0.01)
 
 
+def test_a_lone_worker_uses_zero_only_where_it_needs_it(trained):
+    assert [trained.facts(name, 0)["stage"] for name in ("1x4-ppo", "4x1-ppo", "bf16")] == [0, 0, 2]
+
+
 @pytest.mark.parametrize(
     ("stage", "update", "start"), [("sft", "", "sft"), ("reward", "", "reward"), ("ppo", 2, "sft")]
 )

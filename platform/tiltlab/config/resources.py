@@ -22,7 +22,8 @@ class Resources(Settings):
     """By default 1 beside a GPU, or else an equal share of the cluster's, up to 8."""
     gpus_per_measurement: NonNegativeFloat | None = None
     """A fraction shares a GPU; 2 or more spread a model over several. By default `gpus_per_worker`."""
-    zero_stage: Literal[2, 3] = 2
+    zero_stage: Literal[2, 3] | None = None
+    """By default 2, or no sharding where that would only copy gradients about."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of training. Measurement is always in fp32."""
     gradient_checkpointing: bool = False

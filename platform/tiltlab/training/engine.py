@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, TrainerCallback, set_seed
 
 from tiltlab.errors import RunError
 from tiltlab.lm.loading import decoder_blocks, load_model, pretrained
@@ -24,6 +24,23 @@ def join_deepspeed(on_gpu: bool) -> None:
     deepspeed.init_distributed("nccl" if on_gpu else "gloo")
 
 
+def zero_stage(job: Job) -> int:
+    """A lone worker has nothing to shard. It still needs ZeRO to offload, and for bf16's fp32 master weights."""
+    resources = job.resources
+    plain = dist.get_world_size() == 1 and resources.precision == "fp32" and not resources.offload
+    return resources.zero_stage or (0 if plain else 2)
+
+
+class Unaveraged(TrainerCallback):
+    """For a lone worker, whose gradients DeepSpeed would flatten, average and copy back."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trainer.model_wrapped.enable_backward_allreduce = False
+
+
 def micro_batches(job: Job) -> tuple[int, int]:
     """The rows in one pass of one worker, and the passes in an optimiser step."""
     share = job.settings.batch_size // dist.get_world_size()
@@ -35,7 +52,7 @@ def arguments(kind: type, job: Job, **options: Any) -> Any:
     """The TRL config of a stage. Build it before the models: under ZeRO 3 it makes them load in shards."""
     size, passes = micro_batches(job)
     resources = job.resources
-    zero: dict[str, Any] = {"stage": resources.zero_stage, "stage3_gather_16bit_weights_on_model_save": True}
+    zero: dict[str, Any] = {"stage": zero_stage(job), "stage3_gather_16bit_weights_on_model_save": True}
     if not resources.gpus_per_worker:
         # The default buckets are gigabytes that a CPU allocates and clears at every step.
         zero |= {"reduce_bucket_size": 5_000_000, "allgather_bucket_size": 5_000_000}

@@ -110,7 +110,7 @@ def _plain() -> list[Any]:
 
 def _layout(args: Any) -> str:
     """What a saved state is sharded by."""
-    zero = args.deepspeed["zero_optimization"]["stage"]
+    zero = args.deepspeed["zero_optimization"]["stage"] or "null"
     return (
         f"workers={args.world_size}, zero_stage={zero}, micro_batch_size={args.per_device_train_batch_size}"
     )

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
+from transformers import Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import DPOConfig, GRPOConfig, RewardConfig, RLOOConfig, SFTConfig
 
 from tiltlab.errors import InputError, suggest
 from tiltlab.training.dpo import dpo_trainer
-from tiltlab.training.engine import export, join_deepspeed
+from tiltlab.training.engine import Unaveraged, export, join_deepspeed, zero_stage
 from tiltlab.training.groups import Grpo, Rloo
 from tiltlab.training.job import Job
 from tiltlab.training.ppo import PPOTrainer
@@ -54,11 +55,18 @@ def check_options(stage: str, options: dict[str, Any]) -> None:
             raise InputError(f"{block}.trainer: {kind.__name__} has no `{key}`. {suggest(key, known)}")
 
 
+def trainer_for(stage: str, job: Job) -> Trainer:
+    trainer = STAGES[stage][0](job)
+    if not zero_stage(job):
+        trainer.add_callback(Unaveraged(trainer))
+    return trainer
+
+
 def run_stage(stage: str, job: Job) -> None:
     """Trains, saves, and leaves the process ready for another stage."""
     join_deepspeed(on_gpu=bool(job.resources.gpus_per_worker))
     job.history.parent.mkdir(parents=True, exist_ok=True)
-    trainer = STAGES[stage][0](job)
+    trainer = trainer_for(stage, job)
     keep_states(trainer, job)
     train(trainer)
     if job.output:
