@@ -19,6 +19,8 @@ CHECK_EVERY = 20
 MAX_ITERATIONS = 10_000
 MIN_SPREAD = 1e-2
 """Residuals are judged against the spread of the scores, or against this where the best w is nearly 0."""
+RESOLUTION = 1e-6
+"""Scores are near ±1, where single precision cannot bring a residual much below this."""
 
 
 class HingeSolver:
@@ -52,7 +54,8 @@ class HingeSolver:
             weights[live], biases[live] = w, b
             moved, pushed = _size(scores - before[0]), _size(duals - before[1])
             residual = np.maximum(_size(fitted - scores), moved / CHECK_EVERY)
-            going = residual[:, 0] > tolerance * np.maximum(fitted.std(axis=1), MIN_SPREAD)
+            spread = np.maximum(fitted.std(axis=1), MIN_SPREAD)
+            going = residual[:, 0] > np.maximum(tolerance * spread, RESOLUTION)
             if not going.any():
                 break
             balanced = np.clip(0.7 * pushed / np.maximum(moved, 1e-12), penalty / 25, penalty * 25)
