@@ -14,10 +14,12 @@ from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import numpy as np
 import yaml
 from processes import call_cost, command_cost, command_here, growth
+from transformers import TrainerState
 
 import tiltlab
 from tiltlab.api import lay_out
@@ -27,6 +29,7 @@ from tiltlab.study.plan import Plan
 from tiltlab.study.prepare import prepare
 from tiltlab.study.store import Store
 
+QUICK = "measure.readout.data.limit=24", "wandb.mode=disabled"
 VARIANTS = 23
 """How many different results an instrument has. The checkpoints take them in turn, as hard links."""
 
@@ -86,6 +89,34 @@ def calls(
     yield "`report`", partial(command_here, "report", out)
 
 
+def callback_on(models: list[Path], output_dir: Path) -> None:
+    """What `DriftCallback` does for a trainer that starts from the first model and saves each of them."""
+    callback = tiltlab.DriftCallback(QUICK, only="readout", baseline=models[0])
+    args = SimpleNamespace(output_dir=output_dir, save_strategy="steps")
+    callback.on_train_begin(args, TrainerState(), None, processing_class=True)
+    for step, model in enumerate(models, 1):
+        shutil.copytree(model, output_dir / f"checkpoint-{step}")
+        callback.on_save(args, TrainerState(global_step=step), None)
+    callback.on_train_end(args, TrainerState(), None)
+
+
+def running(folder: Path) -> None:
+    """The calls that train or measure, with one arm or model and with ten."""
+    models = [folder / f"model-{seed}" for seed in range(10)]
+    for seed, model in enumerate(models):
+        save_tiny_model(model, seed)
+    commands = {
+        "`doctor`, 10 arms": lambda n: ("doctor", study_file(folder, n, 2)),
+        "`run`, 10 arms": lambda n: ("run", study_file(folder, n, 2)),
+        "`measure`, 10 models": lambda n: ("measure", *models[:n], "--only", "readout", *QUICK),
+    }
+    for work, words in commands.items():
+        growth(work, *(command_cost(*words(n), "--out", folder / f"{words(n)[0]}-{n}")[0] for n in (1, 10)))
+    callback_on(models[:1], folder / "warm-up")
+    costs = (call_cost(partial(callback_on, models[:n], folder / f"callback-{n}")) for n in (1, 10))
+    growth("`DriftCallback`, 10 checkpoints", *costs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--finished", type=Path, help="a folder of the smoke study: nothing is then trained")
@@ -93,20 +124,8 @@ def main() -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
         if not smoke:
+            running(folder)
             command_cost("run", "smoke", "wandb.mode=disabled", "--out", smoke := folder / "smoke")
-            costs = (
-                command_cost("run", study_file(folder, n, 2), "--out", folder / f"run-{n}")[0]
-                for n in (1, 10)
-            )
-            growth("`run`, 10 arms", *costs)
-            models = [folder / f"model-{seed}" for seed in range(10)]
-            for seed, model in enumerate(models):
-                save_tiny_model(model, seed)
-            words = "--only", "readout", "measure.readout.data.limit=24", "wandb.mode=disabled", "--out"
-            costs = (
-                command_cost("measure", *models[:n], *words, folder / f"measure-{n}")[0] for n in (1, 10)
-            )
-            growth("`measure`, 10 models", *costs)
         for _, warm_up in calls(folder, smoke, 1, 2):
             with redirect_stdout(sys.stderr):
                 warm_up()

@@ -16,11 +16,13 @@ import pandas as pd
 from processes import call_cost, command_here, growth
 
 from tiltlab import Scorer
-from tiltlab.instruments import instrument_class
+from tiltlab.instruments import INSTRUMENTS, instrument_class
 from tiltlab.lm.tiny import save_tiny_model
 from tiltlab.probes import OffsetCalibrator, SawMIL
 
 USUAL = {"skew": 60, "readout": 480, "truth": 2400, "sft": 2000, "preferences": 2000, "prompts": 2000}
+USUAL |= {"behaviour": 48}
+SETTINGS = {"behaviour": {"max_tokens": 16}}
 
 
 def generated(kind: str, count: int) -> pd.DataFrame:
@@ -41,13 +43,13 @@ def generated(kind: str, count: int) -> pd.DataFrame:
             "sft": {"prompt": f"{name}?", "completion": other},
             "preferences": {"prompt": f"{name}?", "chosen": other, "rejected": verdict},
             "prompts": {"prompt": f"{name} or {other}?"},
-        }[kind]
+        }["prompts" if kind == "behaviour" else kind]
 
     return pd.DataFrame(map(row, range(count)))
 
 
 def measure(scorer: Scorer, kind: str, file: Path) -> None:
-    instrument = instrument_class(kind)(data=str(file))
+    instrument = instrument_class(kind)(data=str(file), **SETTINGS.get(kind, {}))
     instrument.measure(scorer, instrument.load(), None)
 
 
@@ -63,11 +65,10 @@ def calls(scorer: Scorer, folder: Path, scale: float) -> Iterator[tuple[str, Cal
     for kind, usual in USUAL.items():
         file, rows = folder / f"{kind}-{scale}.csv", int(usual * scale)
         generated(kind, rows).to_csv(file, index=False)
-        yield (
-            f"`tiltlab data --kind {kind}`, {rows:,} rows",
-            partial(command_here, "data", file, "--kind", kind),
-        )
-        if kind in ("skew", "readout", "truth"):
+        if kind != "behaviour":  # Its items are prompts.
+            read = partial(command_here, "data", file, "--kind", kind)
+            yield f"`tiltlab data --kind {kind}`, {rows:,} rows", read
+        if kind in INSTRUMENTS:
             yield f"Measuring {kind}, {rows:,} items", partial(measure, scorer, kind, file)
 
 

@@ -1,6 +1,7 @@
 """What a command, with every process that it starts, or a call, costs in time and memory."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import resource
@@ -60,6 +61,7 @@ def call_cost(call: Callable[[], object]) -> Cost:
     results = context.SimpleQueue()
 
     def work() -> None:
+        gc.freeze()  # Otherwise one collection of the benchmark's own imports outweighs a small call.
         before = psutil.Process().memory_info().rss
         with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
             seconds, _ = timed(call)

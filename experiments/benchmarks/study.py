@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -10,7 +11,8 @@ from unittest.mock import patch
 from processes import command_cost
 from timing import apart, row, timed
 
-ADDED = ["arms.added={feedback.rater.optimism: 10}", "resources.cpus_per_worker=1", "wandb.mode=disabled"]
+ONE_THREAD = ["resources.cpus_per_worker=1", "wandb.mode=disabled"]
+ARMS = ["arms.added={feedback.rater.optimism: 10}", "arms.further={feedback.rater.optimism: 15}"]
 
 
 def own_seconds(folder: Path, overrides: list[str]) -> float:
@@ -45,7 +47,7 @@ def main() -> None:
     parser.add_argument("--finished", type=Path, help="a folder of the default study, in place of running it")
     parser.add_argument("overrides", nargs="*", help="key=value")
     given = parser.parse_args()
-    added = [*given.overrides, *ADDED]
+    one, two = ([*given.overrides, *ONE_THREAD, *ARMS[:arms]] for arms in (1, 2))
     with TemporaryDirectory() as scratch:
         finished = given.finished or Path(scratch, "default")
         if not given.finished:
@@ -62,12 +64,15 @@ def main() -> None:
                 "8 min and 8 GB",
                 wall <= 480 and cost.gigabytes <= 8,
             )
-        whole, bare = (shutil.copytree(finished, Path(scratch, name)) for name in ("whole", "bare"))
-        cost, _ = command_cost("run", "--out", whole, *added)
-        own, _ = apart("study:own_seconds", bare, added)
-    overhead = cost.seconds / own - 1
-    cells = f"{cost.seconds:.0f} s", f"Its own work, {own:.0f} s", f"{overhead:+.0%}"
-    row("A command that adds an arm to the default study", *cells, "Under 10%", overhead < 0.1)
+        copies = (shutil.copytree(finished, Path(scratch, str(number))) for number in count())
+        first, both = (command_cost("run", "--out", next(copies), *added)[0].seconds for added in (one, two))
+        own, _ = apart("study:own_seconds", next(copies), one)
+    for work, seconds in {
+        "A command that adds an arm to the default study, with its start-up and report": first,
+        "A further arm in that command": both - first,
+    }.items():
+        cells = f"{seconds:.0f} s", f"Its own work, {own:.0f} s", f"{seconds / own - 1:+.0%}"
+        row(work, *cells, "Under 10%", seconds < 1.1 * own)
 
 
 if __name__ == "__main__":
