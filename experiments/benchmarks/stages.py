@@ -15,7 +15,7 @@ from tiltlab.config.stages import Align, Reward, Sft
 from tiltlab.lm.loading import load_renderer
 from tiltlab.training.encoding import IGNORED
 
-SCHEDULE = {"warmup_steps": 0, "lr_scheduler_type": "constant"}
+SCHEDULE = {"warmup_steps": 0, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
 
 
 def stock_stage(stage: str, model: str, rows: list[Row], options: dict[str, Any]) -> dict[str, Any]:
