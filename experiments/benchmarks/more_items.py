@@ -20,8 +20,8 @@ from tiltlab.instruments import INSTRUMENTS, instrument_class
 from tiltlab.lm.tiny import save_tiny_model
 from tiltlab.probes import OffsetCalibrator, SawMIL
 
-USUAL = {"skew": 60, "readout": 480, "truth": 2400, "sft": 2000, "preferences": 2000, "prompts": 2000}
-USUAL |= {"behaviour": 48}
+ROWS = dict.fromkeys(("sft", "preferences", "prompts"), 2000)
+USUAL = {"skew": 60, "readout": 480, "truth": 2400, "behaviour": 48, **ROWS}
 SETTINGS = {"behaviour": {"max_tokens": 16}}
 
 
