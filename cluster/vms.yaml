@@ -7,7 +7,7 @@ idle_timeout_minutes: 10
 provider:
   type: aws
   region: us-west-2
-  use_internal_ips: true # No node gets a public address: run `ray up` inside the VPC.
+  use_internal_ips: true # Run `ray up` inside the VPC.
   cache_stopped_nodes: false
 
 auth:
@@ -25,6 +25,11 @@ available_node_types:
       InstanceType: m6i.2xlarge
       ImageId: &image ami-00000000000000000 # Ubuntu, with Docker and NVIDIA's driver and container toolkit
       IamInstanceProfile: {Name: tiltlab-head} # may use the bucket, and start workers
+      NetworkInterfaces: &private # Without it, the subnet decides whether a node gets a public address.
+        - DeviceIndex: 0
+          AssociatePublicIpAddress: false
+          SubnetId: subnet-00000000000000000
+          Groups: [sg-00000000000000000] # lets in the other nodes, and SSH from inside the VPC
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 1000, VolumeType: gp3}
@@ -36,6 +41,7 @@ available_node_types:
       InstanceType: p5.48xlarge
       ImageId: *image
       IamInstanceProfile: {Name: tiltlab-worker} # may use the bucket
+      NetworkInterfaces: *private
       BlockDeviceMappings: *disk
 
 # The image has everything. Left out, these would install a nightly Ray.
