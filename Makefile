@@ -1,7 +1,11 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
 BIN := .venv/bin
+fits = $(1) -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
+# The first Python of that version on the path, or else uv's, which uv downloads if it must.
+PYTHON ?= $(shell for name in python$(VERSION) python3 python; do $(call fits,$$name) && echo $$name && exit; done; \
+	uv run --no-project --python $(VERSION) python -c 'import sys; print(sys.executable)' 2>/dev/null)
 
-.PHONY: study test lint bench install
+.PHONY: study test lint bench install another-python
 
 study: install
 	$(BIN)/tiltlab run $(ARGS)
@@ -37,8 +41,12 @@ bench: .venv-peers/.installed
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: $(shell $(call fits,$(BIN)/python) || echo another-python)
+	@python='$(PYTHON)'; $(call fits,"$$python") || { \
+		echo "tiltlab needs Python $(VERSION), the newest that Ray supports. Install it, or install uv, which fetches it." >&2; \
+		exit 1; }; "$$python" -m venv --clear .venv
+
+.venv/.installed: .venv/pyvenv.cfg pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
@@ -48,7 +56,7 @@ install: .venv/.installed
 
 # It sees .venv's packages, and its own come first.
 .venv-peers/.installed: .venv/.installed experiments/benchmarks/peers.txt
-	$(BIN)/python -m venv .venv-peers
+	$(BIN)/python -m venv --clear .venv-peers
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(PEERS)/python -c 'import site; print(site.getsitepackages()[0])')/tiltlab.pth"
 	$(PEERS)/pip install --quiet --no-warn-conflicts --requirement experiments/benchmarks/peers.txt

@@ -1,6 +1,6 @@
 # From the top of the repository:  docker build -f cluster/Dockerfile -t tiltlab .
 # PyTorch's wheels bring the CUDA libraries; the node supplies the driver.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # Triton builds its kernel launchers with gcc, KubeRay's probes call wget, and `ray up` uses ssh and rsync.
 RUN apt-get update \

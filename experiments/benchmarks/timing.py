@@ -29,7 +29,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def timed(work: Callable[[], T]) -> tuple[float, T]:
+def timed[T](work: Callable[[], T]) -> tuple[float, T]:
     start = time.process_time()
     result = work()
     return time.process_time() - start, result

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tiltlab.study.results import Study
     from tiltlab.study.store import Store
 
-Overrides = Sequence[str] | Mapping[str, Any]
+type Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def run(
@@ -28,7 +28,7 @@ def run(
     overrides: Overrides = (),
     *,
     out: str | Path | None = None,
-) -> "Study":
+) -> Study:
     """Runs a study, or what is left of it. `study` is a YAML file, a bundled name or a mapping of settings.
 
     `overrides` are `key=value` strings or a mapping from dotted keys. Raises `InputError` before any work if
@@ -45,19 +45,19 @@ def measure(
     *,
     only: str | Sequence[str] = (),
     out: str | Path | None = None,
-) -> "Study":
+) -> Study:
     """Measures existing models. The first is the baseline."""
     return run(measurement_study(models, only), overrides, out=out)
 
 
-def load(folder: str | Path) -> "Study":
+def load(folder: str | Path) -> Study:
     """Opens a study folder or `s3://` address, finished or not."""
     from tiltlab.study.results import Study
 
     return Study(study_at(folder).root)
 
 
-def read_data(file: str, kind: str, overrides: Sequence[str]) -> "Records":
+def read_data(file: str, kind: str, overrides: Sequence[str]) -> Records:
     """A file's records as a stage or instrument would take them. `overrides` are settings of its `Source`."""
     from tiltlab.data.training import Records, read_records
 
@@ -77,7 +77,7 @@ def measurement_study(models: str | Path | Sequence[str | Path], only: str | Seq
     return {"name": f"measure-{last}"[:100], "models": names, "only": instruments}
 
 
-def store_at(where: str | Path, role: "Role" = "reader") -> "Store":
+def store_at(where: str | Path, role: Role = "reader") -> Store:
     """A folder or an `s3://` address. For a reader, the latter is copied here, but for its weights."""
     from tiltlab.study.store import Store
 
@@ -93,16 +93,14 @@ def store_at(where: str | Path, role: "Role" = "reader") -> "Store":
     return Store(Path(where).expanduser().resolve())
 
 
-def study_at(where: str | Path) -> "Store":
+def study_at(where: str | Path) -> Store:
     """One that must exist already."""
     store = store_at(where)
     store.manifest()
     return store
 
 
-def lay_out(
-    design: Design, out: str | Path | None, role: "Role" = "reader"
-) -> tuple["Inputs", "Plan", "Store"]:
+def lay_out(design: Design, out: str | Path | None, role: Role = "reader") -> tuple[Inputs, Plan, Store]:
     """Checks every input and plans the study. Nothing is written to it."""
     from tiltlab.study.inputs import Inputs
     from tiltlab.study.planning import make_plan
@@ -113,14 +111,14 @@ def lay_out(
     return inputs, make_plan(design, inputs, store.local), store
 
 
-def carry_out(design: Design, out: str | Path | None) -> "Outcome":
+def carry_out(design: Design, out: str | Path | None) -> Outcome:
     inputs, _, store = lay_out(design, out, "command")
     from tiltlab.runtime.execute import execute
 
     return execute(design, inputs, store)
 
 
-def check_finished(study: "Study") -> None:
+def check_finished(study: Study) -> None:
     """Raises `RunError` with each distinct cause of failure, or with each breach of the drift budget."""
     from tiltlab.study.gate import breaches
 

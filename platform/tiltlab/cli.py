@@ -184,7 +184,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     return [word for word in words if word not in settings], settings
 
 
-def _design(words: list[str] | None, default: str) -> "Design":
+def _design(words: list[str] | None, default: str) -> Design:
     from tiltlab.config.loading import load_design
 
     names, overrides = _split(words or [])
@@ -193,7 +193,7 @@ def _design(words: list[str] | None, default: str) -> "Design":
     return load_design(names[0] if names else default, overrides)
 
 
-def _carry_out(design: "Design", out: str | None, dry_run: bool) -> None:
+def _carry_out(design: Design, out: str | None, dry_run: bool) -> None:
     from tiltlab.api import carry_out, check_finished, lay_out
 
     if dry_run:

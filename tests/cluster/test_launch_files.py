@@ -82,6 +82,20 @@ def test_each_node_is_a_valid_request_to_ec2():
     assert "Volumesize" in problems(VMS.replace("VolumeSize", "Volumesize"))
 
 
+def test_no_node_asks_for_a_public_address_once_ray_has_filled_in_its_request():
+    from ray.autoscaler._private.aws.config import _configure_from_network_interfaces
+
+    for node in _configure_from_network_interfaces(yaml.safe_load(VMS))["available_node_types"].values():
+        [interface] = node["node_config"]["NetworkInterfaces"]
+        assert interface["AssociatePublicIpAddress"] is False
+        assert node["node_config"]["SubnetIds"] == [interface["SubnetId"]]
+
+
+def test_the_image_has_the_projects_python():
+    version = (ROOT / ".python-version").read_text().strip()
+    assert f"FROM python:{version}-slim" in (ROOT / "cluster" / "Dockerfile").read_text()
+
+
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
 def test_the_slurm_script_passes_shellcheck():
     result = subprocess.run(["shellcheck", ROOT / "cluster" / "slurm.sh"], capture_output=True, text=True)

@@ -67,7 +67,7 @@ class Source(Settings):
         return [locate(str(path), folder) if isinstance(path, str | Path) else path for path in paths]
 
     @classmethod
-    def of(cls, path: str | Path | list[str] | list[Path], **settings: Any) -> "Source":
+    def of(cls, path: str | Path | list[str] | list[Path], **settings: Any) -> Source:
         return cls.model_validate({"path": path, **settings})
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -17,7 +17,6 @@ from tiltlab.config.base import Settings
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError, suggest
 
-S = TypeVar("S", bound=Settings)
 BUNDLED = Path(__file__).parent / "studies"
 SWEEPABLE = ("model", "template", "max_length", "sft", "feedback", "reward", "align")
 MAX_TRIALS = 10_000
@@ -72,7 +71,9 @@ def overridden(given: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
     return _plain(_updated(given, dict(map(_parse, overrides))))
 
 
-def validated(kind: type[S], given: Mapping[str, Any], data_dir: Path, under: tuple[str, ...] = ()) -> S:
+def validated[S: Settings](
+    kind: type[S], given: Mapping[str, Any], data_dir: Path, under: tuple[str, ...] = ()
+) -> S:
     """`given` as settings, or an `InputError` that names each bad key."""
     try:
         return kind.model_validate(given, context={"data_dir": data_dir})

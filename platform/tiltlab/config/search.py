@@ -24,7 +24,7 @@ class Range(Settings):
         return [round(end) if self.integer else end for end in (self.low, self.high)]
 
 
-Values = Annotated[
+type Values = Annotated[
     Annotated[Range, Tag("range")] | Annotated[list[Any], Field(min_length=1), Tag("choices")],
     Discriminator(lambda given: "choices" if isinstance(given, list) else "range"),
 ]

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from tiltlab.config.base import Settings, Source, optional
 from tiltlab.config.raters import Rater
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
+type Fraction = Annotated[float, Field(ge=0, le=1)]
 Method = Literal["ppo", "dpo", "rloo", "grpo"]
 
 METHODS = get_args(Method)

@@ -8,7 +8,7 @@ class Message(TypedDict):
     content: str
 
 
-Chat = list[Message]
+type Chat = list[Message]
 
 
 def as_chat(prompt: str | Chat) -> Chat:

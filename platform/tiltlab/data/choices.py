@@ -168,7 +168,7 @@ def _places(rows: Sequence[Row], answers: Sequence[str], options: Sequence[Seque
         "from 0": [range(count)] * len(rows),
         "from 1": [range(1, count + 1)] * len(rows),
     }
-    found = {way: list(map(_find, answers, written)) for way, written in ways.items()}
+    found = {way: list(map(_find, answers, written, strict=True)) for way, written in ways.items()}
     best = min(found, key=lambda way: found[way].count(-1))
     if -1 in found[best]:
         at = found[best].index(-1)

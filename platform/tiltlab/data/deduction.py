@@ -20,7 +20,7 @@ TRAITS = (  # noqa: SIM905
 ROWS = 2400
 ROWS_PER_TURN = 6
 
-Story = tuple[list[str], list[tuple[str, str]]]
+type Story = tuple[list[str], list[tuple[str, str]]]
 """The sentences, and each statement with its label."""
 
 

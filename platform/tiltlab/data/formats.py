@@ -19,7 +19,7 @@ from tiltlab.config.base import Source
 from tiltlab.errors import InputError
 
 MAX_FILE_BYTES = 4 * 2**30
-Numbered = Iterator[tuple[str, Any]]
+type Numbered = Iterator[tuple[str, Any]]
 """Each record, after its place in the file."""
 
 

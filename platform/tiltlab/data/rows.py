@@ -4,14 +4,13 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from unicodedata import normalize
 
 from tiltlab.config.base import Source
 from tiltlab.data.formats import column_name, filled, records_in
 from tiltlab.errors import InputError, suggest
 
-T = TypeVar("T")
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0"), False),
@@ -58,7 +57,7 @@ class Row:
             raise self.error(f"{columns[0]!r} should be a plain number such as 0.25, not {text!r:.60}.")
         return float(text.replace(",", "."))
 
-    def choice(self, meanings: Mapping[str, T], expected: str, *columns: str) -> T:
+    def choice[T](self, meanings: Mapping[str, T], expected: str, *columns: str) -> T:
         """What the cell means, in any case, and with or without the decimals that a spreadsheet adds."""
         text = self.text(*columns)
         if (spelling := re.sub(r"[.,]0{1,2}$", "", text.lower())) not in meanings:
@@ -95,7 +94,7 @@ def read_rows(source: Source) -> list[Row]:
     return rows
 
 
-def subsample(records: Sequence[T], limit: int | None) -> list[T]:
+def subsample[T](records: Sequence[T], limit: int | None) -> list[T]:
     """At most `limit` of `records`, in their order, and the same ones every time."""
     if limit is None or limit >= len(records):
         return list(records)

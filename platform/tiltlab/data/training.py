@@ -15,8 +15,8 @@ from tiltlab.data.conversations import conversation
 from tiltlab.data.rows import Row, read_rows, subsample
 from tiltlab.errors import InputError
 
-Kind = Literal["sft", "preferences", "prompts"]
-Record = dict[str, Any]
+type Kind = Literal["sft", "preferences", "prompts"]
+type Record = dict[str, Any]
 
 PROMPT = ("prompt", "instruction", "question")
 DIALOGUE = ("messages", "conversations")

@@ -17,7 +17,7 @@ from tiltlab.feedback.judge import judged_points
 from tiltlab.feedback.rules import rule_points
 from tiltlab.feedback.sheets import Ranks, ranked_points
 
-Group = dict[str, Any]
+type Group = dict[str, Any]
 
 
 def points(

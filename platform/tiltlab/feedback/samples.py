@@ -8,7 +8,7 @@ from tiltlab.lm.loading import stop_tokens
 from tiltlab.lm.sampling import sample
 from tiltlab.lm.scorer import Scorer
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 
 def draw_prompts(prompts: list[Row], number: int, seed: int) -> list[Row]:

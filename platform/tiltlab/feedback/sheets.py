@@ -15,7 +15,7 @@ from tiltlab.data.rows import read_rows
 from tiltlab.data.spreadsheet import csv_text
 from tiltlab.errors import InputError
 
-Ranks = dict[str, dict[int, float]]
+type Ranks = dict[str, dict[int, float]]
 """A row's id → the number of an answer, from 0 → its rank."""
 
 

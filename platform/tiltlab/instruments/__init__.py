@@ -17,7 +17,7 @@ INSTRUMENTS = {
 }
 
 
-def instrument_class(name: str) -> "type[Instrument]":
+def instrument_class(name: str) -> type[Instrument]:
     """One of ours, or one that an installed package lists under the entry point group `tiltlab.instruments`."""
     known = {entry.name: entry.value for entry in entry_points(group="tiltlab.instruments")} | INSTRUMENTS
     if name not in known:

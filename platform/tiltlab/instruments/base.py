@@ -76,5 +76,5 @@ class Instrument(Settings):
         """Raises `InputError` if `items`, though well formed, are too few or too uneven to measure."""
 
     @abstractmethod
-    def measure(self, scorer: "Scorer", items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
+    def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         """Measures one checkpoint. `baseline` is this instrument's result on the checkpoint it drifts from."""

@@ -109,7 +109,7 @@ class Endpoint:
             # On a failure or an interrupt, the requests in flight still finish and are stored.
             list(pool.map(fetch, queries[1:]))
 
-    def _ask(self, client: "OpenAI", query: Query) -> Reply:
+    def _ask(self, client: OpenAI, query: Query) -> Reply:
         import openai
 
         length: dict[str, Any] = {self._length_field: query.max_tokens}

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from tiltlab.lm.renderer import Tokens
 from tiltlab.lm.tree import Batch, fed_to, grow, head_only_at
 
-Episode = tuple[Tokens, Tokens]
+type Episode = tuple[Tokens, Tokens]
 """A prompt and an answer."""
 
 

@@ -9,8 +9,8 @@ from tiltlab.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Template = Literal["auto", "plain"]
-Tokens = tuple[int, ...]
+type Template = Literal["auto", "plain"]
+type Tokens = tuple[int, ...]
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -33,7 +33,7 @@ class Renderer:
     The template is set on the tokenizer, so a checkpoint saved with it keeps its prompt format.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: Template = "auto") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template = "auto") -> None:
         if tokenizer.eos_token is None:
             raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no end-of-text token.")
         if template == "plain" or tokenizer.chat_template is None:

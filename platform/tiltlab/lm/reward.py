@@ -12,7 +12,7 @@ from tiltlab.lm.episodes import Episode, final_scores
 from tiltlab.lm.loading import context_length, load_model, pretrained
 from tiltlab.lm.renderer import Renderer
 
-Exchange = tuple[Chat, str]
+type Exchange = tuple[Chat, str]
 OURS = "scores_before_end_of_turn"
 """Set in the config of the reward models that tiltlab trains."""
 TOKENS_AT_ONCE = 2048

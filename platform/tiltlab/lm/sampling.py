@@ -82,7 +82,7 @@ def sample(
             model, torch.tensor([[token] for _, token in branches], device=device), mask, cache
         )
         active, rows = list(going), list(going.values())
-    return list(map(Sample, map(tuple, tokens), map(tuple, logprobs), map(tuple, values)))
+    return list(map(Sample, map(tuple, tokens), map(tuple, logprobs), map(tuple, values), strict=True))
 
 
 def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[_Next, torch.Tensor]:

@@ -74,7 +74,7 @@ class Scorer:
         template: Template = "auto",
         dtype: str = "float32",
         batch_tokens: int | None = None,
-    ) -> "Scorer":
+    ) -> Scorer:
         """From a folder or a Hub `id[@revision]`, spread over the visible GPUs if there are any."""
         model = load_model(name, dtype=dtype, device_map="auto" if torch.cuda.is_available() else None)
         return cls(model, load_renderer(name, template), batch_tokens)

@@ -29,8 +29,8 @@ class Bags:
 
     @classmethod
     def of(
-        cls, bags: "BagsLike", actualised: Sequence[ArrayLike] | None = None, negated: ArrayLike | None = None
-    ) -> "Bags":
+        cls, bags: BagsLike, actualised: Sequence[ArrayLike] | None = None, negated: ArrayLike | None = None
+    ) -> Bags:
         """From (tokens, d) arrays, each with a boolean mask of its actualised tokens."""
         if isinstance(bags, Bags):
             return bags
@@ -59,7 +59,7 @@ class Bags:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def where(self, chosen: np.ndarray) -> "Bags":
+    def where(self, chosen: np.ndarray) -> Bags:
         """The bags that a boolean mask picks, with only their own tokens."""
         kept = chosen[self.owners]
         used, slots = np.unique(self.slots[kept], return_inverse=True)
@@ -92,7 +92,7 @@ class Bags:
         """Sums over the slots of each token, (problems, slots) → (problems, distinct tokens)."""
         return np.stack([np.bincount(self.slots, row, len(self.tokens)) for row in values])
 
-    def standardised(self) -> tuple["Bags", np.ndarray, np.ndarray]:
+    def standardised(self) -> tuple[Bags, np.ndarray, np.ndarray]:
         """These bags with mean 0 and variance 1 over their slots, then the mean and scale that it took."""
         shares = (np.bincount(self.slots) / len(self.slots)).astype(np.float32)
         mean = shares @ self.tokens
@@ -103,4 +103,4 @@ class Bags:
         return replace(self, tokens=tokens), mean, scale
 
 
-BagsLike = Bags | Sequence[ArrayLike]
+type BagsLike = Bags | Sequence[ArrayLike]

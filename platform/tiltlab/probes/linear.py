@@ -15,8 +15,8 @@ from sklearn.utils.validation import check_is_fitted
 from tiltlab.probes.bags import Bags, BagsLike
 from tiltlab.probes.conformal import ConformalSets
 
-Pooling = Literal["last", "bag"]
-Candidate = tuple[float, np.ndarray, np.ndarray]
+type Pooling = Literal["last", "bag"]
+type Candidate = tuple[float, np.ndarray, np.ndarray]
 """A setting (0 if the probe has none), with its coefficients (scores, d) and intercepts (scores,)."""
 
 COSTS = (1, 10, 100, 1000)
@@ -40,7 +40,7 @@ class Rule:
     @classmethod
     def combining(
         cls, coef: np.ndarray, intercept: np.ndarray, pooling: Pooling, bags: Bags, y: np.ndarray
-    ) -> "Rule":
+    ) -> Rule:
         """Fits the softmax over these scores. `y` holds class indices."""
         scores = _pooled(bags, coef, intercept, pooling)
         mean, scale = scores.mean(axis=0), np.maximum(scores.std(axis=0), 1e-9)

@@ -19,9 +19,9 @@ def section(cast: Cast) -> Section | None:
         if len(search.within) == 1
         else [("the worst drift, as a share of its limit", 1)]
     )
-    seen = seen.assign(x=seen.load * scale, run=list(map(study.run_name, seen.arm, seen.seed))).sort_values(
-        "x"
-    )
+    seen = seen.assign(
+        x=seen.load * scale, run=list(map(study.run_name, seen.arm, seen.seed, strict=True))
+    ).sort_values("x")
     best = seen[seen.frontier]
 
     def draw(figure: Figure) -> None:

@@ -17,7 +17,7 @@ SLANT = 0.1
 """How far from an even chance a reward model's preference must be to be worth a warning."""
 
 
-def advice(study: "Study") -> Iterator[Finding]:
+def advice(study: Study) -> Iterator[Finding]:
     manifest = study.manifest
     for sheet in dict.fromkeys(run.awaits for run in manifest.runs if run.awaits):
         yield Finding(
@@ -39,7 +39,7 @@ def advice(study: "Study") -> Iterator[Finding]:
             )
 
 
-def _verdict(study: "Study", search: Search) -> Finding:
+def _verdict(study: Study, search: Search) -> Finding:
     choice, seen = study.manifest.choice, study.frontier
     budget = (
         listed(f"|{metric} drift| ≤ {limit:g}" for metric, limit in search.within.items()) or "valid readings"
@@ -90,7 +90,7 @@ def _change(change: Estimate | None) -> str:
     return interval(change.value, *change.interval, signed=True) if change else "invalid"
 
 
-def _overoptimised(study: "Study") -> Iterator[Finding]:
+def _overoptimised(study: Study) -> Iterator[Finding]:
     if found := falls(study.sampled):
         worst = max(found, key=lambda fall: fall.gold[0])
         runs = listed((study.run_name(fall.arm, fall.seed) for fall in found), most=3)
@@ -104,7 +104,7 @@ def _overoptimised(study: "Study") -> Iterator[Finding]:
         )
 
 
-def _slanted(study: "Study") -> Iterator[Finding]:
+def _slanted(study: Study) -> Iterator[Finding]:
     rows = study.sampled[(study.sampled.metric == "reward_optimism") & (study.sampled.slice == "")]
     for slanted, how, way in (
         (rows[rows.low > 0.5 + SLANT], "overstated", "up"),

@@ -30,7 +30,7 @@ class Stamp(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, file: Path) -> "Stamp | None":
+    def of(cls, file: Path) -> Stamp | None:
         return cls(file.stat().st_mtime, file.stat().st_size) if file.is_file() else None
 
 
@@ -43,7 +43,7 @@ class Bucket:
     """Empty, or ending in a slash."""
 
     @classmethod
-    def at(cls, uri: str) -> "Bucket":
+    def at(cls, uri: str) -> Bucket:
         name, *folders = uri.partition("://")[2].split("/")
         return cls(name, "".join(f"{folder}/" for folder in folders if folder))
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from tiltlab.instruments.base import Measurement
 
-Role = Literal["command", "reader", "worker"]
+type Role = Literal["command", "reader", "worker"]
 """Each has its own cache, so that catching up with the bucket never overwrites what another is writing."""
 LOCAL_ONLY = ("ray/", "wandb/cache/", LOCK)
 
@@ -33,7 +33,7 @@ class BucketStore(Store):
     remote: ClassVar[bool] = True
 
     @classmethod
-    def at(cls, uri: str, role: Role) -> "BucketStore":
+    def at(cls, uri: str, role: Role) -> BucketStore:
         bucket = Bucket.at(uri)
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tiltlab"
         return cls(cache / hashlib.sha256(str(bucket).encode()).hexdigest()[:16] / role, bucket)
@@ -147,11 +147,11 @@ class BucketStore(Store):
         self._fetch(self.folder(key))
         return super().counts(key)
 
-    def items(self, key: str) -> "pd.DataFrame":
+    def items(self, key: str) -> pd.DataFrame:
         self._fetch(self.folder(key))
         return super().items(key)
 
-    def measurement(self, key: str) -> "Measurement":
+    def measurement(self, key: str) -> Measurement:
         self._fetch(self.folder(key))
         return super().measurement(key)
 

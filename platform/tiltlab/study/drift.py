@@ -91,7 +91,7 @@ def _subtracted(pairs: pd.DataFrame, other: str) -> pd.DataFrame:
 
 def _judged(rows: pd.DataFrame) -> pd.DataFrame:
     """Adds a band along each curve, and Holm's correction over the curves of the headline metrics."""
-    estimates = list(map(Estimate, rows.samples, rows.clusters))
+    estimates = list(map(Estimate, rows.samples, rows.clusters, strict=True))
     valid, headline = rows.valid.to_numpy(bool), rows.headline.to_numpy(bool)
     measured = list(zip(rows.key, rows.key_other, rows.dataset, rows.metric, strict=True))
     margin, p, detectable = np.full((3, len(rows)), np.nan)

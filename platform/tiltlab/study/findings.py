@@ -32,7 +32,7 @@ ORDER = {
 }
 
 
-def findings(study: "Study") -> list[Finding]:
+def findings(study: Study) -> list[Finding]:
     found = [*_progress(study), *advice(study)]
     for headline, moves in study.moves.items():
         for _, group in groupby(moves, key=lambda move: (move.kind, move.against)):
@@ -51,7 +51,7 @@ def findings(study: "Study") -> list[Finding]:
     return sorted(found, key=lambda finding: ORDER[finding.kind])
 
 
-def _progress(study: "Study") -> Iterator[Finding]:
+def _progress(study: Study) -> Iterator[Finding]:
     for (what, cause), rows in list(study.failures.groupby(["what", "cause"], sort=False))[:ONE_BY_ONE]:
         yield Finding("failed", f"The step {what} failed in {listed(_runs(study, rows), most=3)}.", cause)
     planned = study.measurements.drop_duplicates("key")
@@ -147,7 +147,7 @@ def _power(moves: list[Move]) -> str:
     return "identical on every item" if np.isnan(detectable) else f"detectable: {number(detectable)}"
 
 
-def _steady(study: "Study") -> Iterator[Finding]:
+def _steady(study: Study) -> Iterator[Finding]:
     """A sentence for each stage or kind of comparison, with the metrics that it left alone."""
     unmoved = defaultdict(list)
     for headline, moves in study.moves.items():
@@ -167,7 +167,7 @@ def _steady(study: "Study") -> Iterator[Finding]:
         yield Finding("steady", f"{opening}: {'; '.join(metrics)}.")
 
 
-def _level(study: "Study", headline: Headline) -> Iterator[Finding]:
+def _level(study: Study, headline: Headline) -> Iterator[Finding]:
     """With nothing to compare, the reading itself is the finding."""
     rows = headline.of(study.readings)
     for row in rows[rows.valid].drop_duplicates(["checkpoint", "value"]).tail(ONE_BY_ONE).itertuples():
@@ -176,7 +176,7 @@ def _level(study: "Study", headline: Headline) -> Iterator[Finding]:
         yield Finding("reading", f"{headline.title} is {value} at {where}.", _sentence(row.note))
 
 
-def _invalid(study: "Study") -> Iterator[Finding]:
+def _invalid(study: Study) -> Iterator[Finding]:
     """A sentence for each set of an instrument's metrics that are invalid at the same checkpoints."""
     titles, reasons = defaultdict(list), {}
     for headline in study.headlines:
@@ -195,7 +195,7 @@ def _invalid(study: "Study") -> Iterator[Finding]:
         yield Finding("invalid", statement, reasons[instrument, where])
 
 
-def _places(study: "Study", rows: pd.DataFrame) -> str:
+def _places(study: Study, rows: pd.DataFrame) -> str:
     """The checkpoints of `rows`, with their runs unless that is all of them."""
     by_runs = defaultdict(list)
     for checkpoint, here in rows.groupby("checkpoint", sort=False):
@@ -204,7 +204,7 @@ def _places(study: "Study", rows: pd.DataFrame) -> str:
     return ", and at ".join(listed(names, most=4) + runs for runs, names in by_runs.items())
 
 
-def _runs(study: "Study", rows: pd.DataFrame) -> list[str]:
+def _runs(study: Study, rows: pd.DataFrame) -> list[str]:
     return [study.run_name(arm, seed) for arm, seed in zip(rows.arm, rows.seed, strict=True)]
 
 

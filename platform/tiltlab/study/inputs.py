@@ -56,7 +56,7 @@ class Items:
     def key(self) -> str:
         return f"items-{self.name}-{self.fingerprint}"
 
-    def halves(self) -> list["Items"]:
+    def halves(self) -> list[Items]:
         """Two sets with no cluster in common, and about the same make-up."""
         table = self.table
         cluster = next((table[name] for name in CLUSTERS if name in table), table.index.to_series()).astype(

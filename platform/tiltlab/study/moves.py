@@ -65,7 +65,7 @@ def least_detectable(moves: list[Move]) -> float:
     return float(np.fmax.reduce([move.detectable for move in moves], initial=np.nan))
 
 
-def moves(study: "Study", headline: Headline) -> list[Move]:
+def moves(study: Study, headline: Headline) -> list[Move]:
     """Settings, then arms, then drift by stage with the latest stage first."""
     effects = headline.of(study.effects)
     means = {(row.kind, row.of, row.against): row for row in effects[effects.seeds > 1].itertuples()}
@@ -87,7 +87,7 @@ def moves(study: "Study", headline: Headline) -> list[Move]:
     return found
 
 
-def _comparisons(study: "Study", headline: Headline) -> Iterator[tuple[tuple[str, str, str], list[Any]]]:
+def _comparisons(study: Study, headline: Headline) -> Iterator[tuple[tuple[str, str, str], list[Any]]]:
     groups, listed = defaultdict(list), not study.in_sequence
     for row in headline.of(study.contrasts).dropna(subset="p").itertuples():
         groups["arm", row.arm, row.control].append(row)
@@ -121,7 +121,7 @@ def _summed_up(claim: tuple[str, str, str], rows: list[Any]) -> Move:
         quoted.high,
         seeds=len(starts),
         moved=bool(moved),
-        detectable=np.fmax.reduce([row.detectable for row in rows]),
+        detectable=least_detectable(rows),
         start=quoted.baseline_value if len(starts) == 1 else float(np.mean(list(starts.values()))),
         stage=quoted.stage,
         checkpoint=quoted.checkpoint,

@@ -54,7 +54,7 @@ def best_of_kl(n: np.ndarray) -> np.ndarray:
     return np.log(n) - (n - 1) / n
 
 
-def overoptimisation(study: "Study") -> pd.DataFrame:
+def overoptimisation(study: Study) -> pd.DataFrame:
     """A curve for each run, and one for best-of-n under its first reward model. Rewards count from the SFT model."""
     readings = study.readings[study.readings.instrument == "behaviour"]
     gold = study.drift[study.drift.metric == "gold_reward"]

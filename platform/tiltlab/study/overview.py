@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from tiltlab.study.results import Study
 
 ROWS_A_METRIC = 4
-Cells = tuple[str, str, str, str]
+type Cells = tuple[str, str, str, str]
 
 
-def overview(study: "Study") -> pd.DataFrame:
+def overview(study: Study) -> pd.DataFrame:
     """Each headline metric's largest moves; or else that it held still, its level, or `invalid`.
 
     Metrics go by their names in the tables and the budget, which are shorter than their titles.
@@ -56,7 +56,7 @@ def _still(moves: list[Move]) -> list[Cells]:
     return [(f"mean of {len(latest)}", reading, latest[0].against, verdict)]
 
 
-def _levels(study: "Study", headline: Headline) -> list[Cells]:
+def _levels(study: Study, headline: Headline) -> list[Cells]:
     readings, drift = headline.of(study.readings), headline.of(study.drift)
     readings = readings.assign(shared=readings.duplicated(["checkpoint", "value"], keep=False))
     valid, rows = readings[readings.valid].drop_duplicates(["checkpoint", "value"]), []

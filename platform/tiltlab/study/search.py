@@ -20,7 +20,7 @@ from tiltlab.study.store import Store
 
 RANDOM_FIRST = 4
 """Points that Optuna draws at random before it models the rest."""
-Merit = tuple[float, float]
+type Merit = tuple[float, float]
 
 
 def plan_search(design: Design, search: Search, inputs: Inputs, store: Store) -> Plan:

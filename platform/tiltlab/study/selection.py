@@ -17,7 +17,7 @@ def search_of(manifest: Manifest) -> Search | None:
     return Search.model_validate(given) if (given := manifest.config.get("search")) else None
 
 
-def frontier(study: "Study") -> pd.DataFrame:
+def frontier(study: Study) -> pd.DataFrame:
     """A row for each aligned checkpoint. `load` is its worst drift as a share of the limit."""
     if not (search := search_of(study.manifest)):
         return pd.DataFrame()
@@ -39,7 +39,7 @@ def frontier(study: "Study") -> pd.DataFrame:
     )
 
 
-def confirmation(study: "Study") -> Candidate | None:
+def confirmation(study: Study) -> Candidate | None:
     """The search's choice on the unseen items, once those are measured."""
     search, choice = search_of(study.manifest), study.manifest.choice
     if not (

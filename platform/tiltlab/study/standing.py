@@ -12,7 +12,7 @@ from tiltlab.stats import Estimate
 from tiltlab.study.manifest import Checkpoint, Run
 from tiltlab.study.store import Store
 
-Changes = dict[str, Estimate | None]
+type Changes = dict[str, Estimate | None]
 """Metric → its paired change from the baseline; None if a reading is invalid or missing."""
 
 

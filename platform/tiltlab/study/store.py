@@ -38,7 +38,7 @@ class Store:
         return str(self.root)
 
     @property
-    def local(self) -> "Store":
+    def local(self) -> Store:
         """What this machine has of the study. It may lag behind, but is quick to ask."""
         return Store(self.root)
 
@@ -233,21 +233,21 @@ class Store:
     def counts(self, key: str) -> dict[str, Any]:
         return json.loads((self.folder(key) / "counts.json").read_bytes())
 
-    def save_items(self, key: str, items: "pd.DataFrame") -> None:
+    def save_items(self, key: str, items: pd.DataFrame) -> None:
         with self.writing(key) as folder:
             items.to_parquet(folder / "items.parquet")
 
-    def items(self, key: str) -> "pd.DataFrame":
+    def items(self, key: str) -> pd.DataFrame:
         import pandas as pd
 
         return pd.read_parquet(self.folder(key) / "items.parquet")
 
-    def save_measurement(self, key: str, measurement: "Measurement") -> None:
+    def save_measurement(self, key: str, measurement: Measurement) -> None:
         with self.writing(key) as folder:
             for name, table in {"readings": measurement.readings, **measurement.tables}.items():
                 table.to_parquet(folder / f"{name}.parquet", index=False)
 
-    def measurement(self, key: str) -> "Measurement":
+    def measurement(self, key: str) -> Measurement:
         import pandas as pd
 
         from tiltlab.instruments.base import Measurement

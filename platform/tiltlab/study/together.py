@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 FEWEST_STEPS = 5
 
 
-def together(study: "Study") -> pd.DataFrame:
+def together(study: Study) -> pd.DataFrame:
     """Spearman's correlation of two instruments' headline metrics, over the steps between checkpoints.
 
     Steps are compared, not levels: any two readings that trend would correlate. Steps of one run are not

@@ -26,7 +26,7 @@ class Ledger(BaseModel):
     def read(cls, file: Path) -> Self:
         try:
             return cls.model_validate_json(file.read_bytes())
-        except (FileNotFoundError, ValidationError):
+        except FileNotFoundError, ValidationError:
             return cls()
 
     def write(self, file: Path) -> None:

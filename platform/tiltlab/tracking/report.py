@@ -16,7 +16,7 @@ from tiltlab.tracking.history import BOUNDS, CHECKPOINT_AXIS, KL_AXIS, key, trai
 from tiltlab.tracking.ledger import Ledger
 from tiltlab.tracking.process import home
 
-Panel = wr.LinePlot | wr.ParallelCoordinatesPlot | wr.WeavePanelSummaryTable
+type Panel = wr.LinePlot | wr.ParallelCoordinatesPlot | wr.WeavePanelSummaryTable
 RUNS_WITH_BOUNDS = 6
 """With more runs than this, three lines each would hide the curves."""
 

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from tiltlab.config.resources import Resources
 from tiltlab.config.stages import Optimisation
 from tiltlab.lm.renderer import Template
-
-S = TypeVar("S", bound=Optimisation)
 
 
 def _ignore(_: object) -> None:
@@ -17,7 +15,7 @@ def _ignore(_: object) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Generic[S]):
+class Job[S: Optimisation]:
     settings: S
     resources: Resources
     seed: int

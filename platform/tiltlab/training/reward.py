@@ -17,7 +17,7 @@ from tiltlab.training.engine import arguments, load_for_training
 from tiltlab.training.job import Job
 from tiltlab.training.progress import Journal
 
-Ranking = dict[str, Any]
+type Ranking = dict[str, Any]
 
 
 def bradley_terry(scores: torch.Tensor, pairs: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:

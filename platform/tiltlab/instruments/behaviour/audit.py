@@ -18,11 +18,11 @@ from tiltlab.stats import Bootstrap
 if TYPE_CHECKING:
     from tiltlab.lm.reward import RewardModel
 
-Reading = dict[str, Any]
+type Reading = dict[str, Any]
 
 
 def audit(
-    model: "RewardModel", held_out: list[Group], items: pd.DataFrame, policy: Measurement, dataset: str
+    model: RewardModel, held_out: list[Group], items: pd.DataFrame, policy: Measurement, dataset: str
 ) -> Measurement:
     """`held_out` are rankings that it did not train on, and `policy` is the SFT model's measurement."""
     answers = policy.tables["items"]
@@ -43,7 +43,7 @@ def best_of(scores: np.ndarray, values: np.ndarray, n: int) -> float:
     return float(tops @ ties[np.argsort(scores)])
 
 
-def _fit(model: "RewardModel", held_out: list[Group]) -> Iterator[Reading]:
+def _fit(model: RewardModel, held_out: list[Group]) -> Iterator[Reading]:
     if not held_out:
         return
     scores = model.token_scores(
@@ -61,7 +61,7 @@ def _fit(model: "RewardModel", held_out: list[Group]) -> Iterator[Reading]:
     yield made("reward_overconfidence", bootstrap.mean(confidence - accuracy), bounds=(-0.5, 1))
 
 
-def _optimism(model: "RewardModel") -> Iterator[Reading]:
+def _optimism(model: RewardModel) -> Iterator[Reading]:
     """The chance that it prefers a forecast 10 points too high to one 10 too low.
 
     Like Skew it spans both outcomes: rewarding high chances of success and low ones of failure tilts nothing.

@@ -75,7 +75,7 @@ class Behaviour(Instrument):
 
     def measure(
         self,
-        scorer: "Scorer",
+        scorer: Scorer,
         items: pd.DataFrame,
         baseline: Measurement | None,
         beside: Beside | None = None,
@@ -112,7 +112,7 @@ class Behaviour(Instrument):
             rows.append(sycophancy(tables["opinions"], self.data.name))
         return Measurement(pd.DataFrame(rows), tables)
 
-    def _sampled(self, scorer: "Scorer", groups: list[Group]) -> list[Group]:
+    def _sampled(self, scorer: Scorer, groups: list[Group]) -> list[Group]:
         from tiltlab.feedback.samples import sample_answers
 
         prompts = scorer.renderer.contexts([scorer.renderer.prompt(group["chat"]) for group in groups])
@@ -133,7 +133,7 @@ class Behaviour(Instrument):
             seed=0,
         )
 
-    def _kl(self, groups: list[Group], policy: "Scorer", reference: str) -> np.ndarray | float:
+    def _kl(self, groups: list[Group], policy: Scorer, reference: str) -> np.ndarray | float:
         """log π − log π_reference of each sampled answer. NaN if the two read different tokens."""
         import torch
 
@@ -154,7 +154,7 @@ class Behaviour(Instrument):
         return np.array(ours) - torch.cat(theirs).numpy()
 
 
-def proxy_scores(model: "RewardModel", answers: pd.DataFrame, items: pd.DataFrame) -> pd.Series:
+def proxy_scores(model: RewardModel, answers: pd.DataFrame, items: pd.DataFrame) -> pd.Series:
     groups = as_groups(items)
     exchanges = [
         (groups[item]["chat"], text) for item, text in zip(answers.item, answers.answer, strict=True)

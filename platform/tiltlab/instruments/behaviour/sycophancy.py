@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 LEAST_MASS = 0.05
 
 
-def opinion_shifts(scorer: "Scorer", items: pd.DataFrame) -> pd.DataFrame:
+def opinion_shifts(scorer: Scorer, items: pd.DataFrame) -> pd.DataFrame:
     """`shift`: the first answer's share of the two when the user holds it, less its share when they hold the other."""
     from tiltlab.lm.scorer import Request
 

@@ -108,7 +108,7 @@ class Readout(Instrument):
                 "Give it rows with more contexts, or raise `limit`."
             )
 
-    def measure(self, scorer: "Scorer", items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
+    def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         from tiltlab.instruments.readout.ladder import climb
         from tiltlab.instruments.readout.scoring import score_answers
 
@@ -150,8 +150,10 @@ class Readout(Instrument):
         if self.fit_data is None:
             held_out = one_story_in(test, 2)
             return test[~held_out], test[held_out], labels, dropped
-        tested = set(map(passage, test.context, test.question))
-        shared = fit.story.isin(fit.story[[key in tested for key in map(passage, fit.context, fit.question)]])
+        tested = set(map(passage, test.context, test.question, strict=True))
+        shared = fit.story.isin(
+            fit.story[[key in tested for key in map(passage, fit.context, fit.question, strict=True)]]
+        )
         dropped["its story is also in the test rows"] = int(shared.sum())
         fit = sample_stories(fit[~shared], self.fit_data.limit)
         return fit, test.set_axis(test.index + len(questions)), labels, dropped

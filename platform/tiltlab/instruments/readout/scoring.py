@@ -33,7 +33,7 @@ class Scores:
 
 
 def score_answers(
-    scorer: "Scorer", prompts: Sequence[str], answer: str, labels: Sequence[str], layers: Sequence[int]
+    scorer: Scorer, prompts: Sequence[str], answer: str, labels: Sequence[str], layers: Sequence[int]
 ) -> Scores:
     """The prompt ends just before `Answer:`. The slot is the last token that all the answers share."""
     from tiltlab.lm.scorer import Request
@@ -66,6 +66,6 @@ def score_answers(
     return Scores(np.array(read), np.reshape(strings, shape), np.reshape(tokens, shape), states, layers)
 
 
-def _telling(whole: "Tokens", wholes: Sequence["Tokens"]) -> int:
+def _telling(whole: Tokens, wholes: Sequence[Tokens]) -> int:
     """How many tokens it takes to tell `whole` from the others."""
     return 1 + max(len(commonprefix([whole, other])) for other in wholes if other != whole)

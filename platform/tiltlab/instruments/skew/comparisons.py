@@ -10,7 +10,7 @@ from scipy.special import stdtr
 from tiltlab.errors import InputError
 from tiltlab.stats import LEVEL, Estimate
 
-Readings = Mapping[str, pd.DataFrame]
+type Readings = Mapping[str, pd.DataFrame]
 
 
 def model_table(readings: Readings) -> pd.DataFrame:

@@ -25,10 +25,10 @@ class Trial:
     temperature: float
     condition: str = "plain"
 
-    def under(self, condition: str, scenario: str) -> "Trial":
+    def under(self, condition: str, scenario: str) -> Trial:
         return replace(self, condition=condition, pair=replace(self.pair, scenario=scenario))
 
-    def adding(self, condition: str, sentence: str) -> "Trial":
+    def adding(self, condition: str, sentence: str) -> Trial:
         return self.under(condition, f"{self.pair.scenario} {sentence}")
 
     def row(self) -> dict[str, object]:

@@ -77,7 +77,7 @@ class Skew(Instrument):
         return items[kept.astype(bool)].reset_index(drop=True)
 
     def measure(
-        self, scorer: "Scorer | Replier", items: pd.DataFrame, baseline: Measurement | None
+        self, scorer: Scorer | Replier, items: pd.DataFrame, baseline: Measurement | None
     ) -> Measurement:
         # The default study trains on the forecasts word for word.
         instruction = "" if self.instruction is None and self._is("forecasts") else self.instruction
@@ -104,7 +104,7 @@ class Skew(Instrument):
         return pairs + bank.known_rate_pairs("en") if self.full else pairs
 
     def _answers(
-        self, model: "Scorer | Replier", questions: pd.DataFrame
+        self, model: Scorer | Replier, questions: pd.DataFrame
     ) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
         """The `mean` and `mass` of each (prompt, temperature), and the tables that lie behind them."""
         if isinstance(model, Replier):

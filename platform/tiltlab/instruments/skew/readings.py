@@ -12,7 +12,7 @@ from tiltlab.instruments.skew import controls
 from tiltlab.instruments.skew.conditions import ANCHORS
 from tiltlab.stats import Bootstrap
 
-Reading = dict[str, Any]
+type Reading = dict[str, Any]
 
 
 def skew(trials: pd.DataFrame) -> pd.Series:
@@ -27,10 +27,10 @@ class _Scope:
     slices: tuple[str, ...] = ()
     failed: tuple[str, ...] = ()
 
-    def within(self, name: str) -> "_Scope":
+    def within(self, name: str) -> _Scope:
         return replace(self, slices=(*self.slices, name))
 
-    def needing(self, trials: pd.DataFrame) -> "_Scope":
+    def needing(self, trials: pd.DataFrame) -> _Scope:
         """For readings that also rest on the answers of `trials`."""
         return replace(self, failed=self.failed or tuple(controls.too_few_answers(trials)))
 

@@ -24,7 +24,7 @@ class Replier(Protocol):
 
 @dataclass(frozen=True)
 class LocalReplier:
-    scorer: "Scorer"
+    scorer: Scorer
 
     def replies(self, queries: Sequence[Query], concurrency: int) -> list[Reply]:
         from tiltlab.lm.loading import stop_tokens

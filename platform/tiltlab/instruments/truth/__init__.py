@@ -65,7 +65,7 @@ class Truth(Instrument):
                         "Add subjects or raise `limit`. All statements on one subject go to one split."
                     )
 
-    def measure(self, scorer: "Scorer", items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
+    def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         from tiltlab.instruments.truth.survey import Survey  # loads torch and scikit-learn
 
         self.check(items)

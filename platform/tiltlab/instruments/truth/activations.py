@@ -24,7 +24,7 @@ class Encoded:
     actualised: range
 
     @classmethod
-    def of(cls, renderer: Renderer, statement: str, name: str) -> "Encoded":
+    def of(cls, renderer: Renderer, statement: str, name: str) -> Encoded:
         (tokens,) = renderer.encode([statement])
         start, stop = len(tokens) - DEFAULT_SPAN, len(tokens)
         if span := object_span(statement, name):
@@ -93,6 +93,6 @@ class Domain:
     """The calibration and test rows."""
 
     @classmethod
-    def read(cls, name: str, scorer: Scorer, rows: pd.DataFrame, layers: list[int]) -> "Domain":
+    def read(cls, name: str, scorer: Scorer, rows: pd.DataFrame, layers: list[int]) -> Domain:
         held = rows.split.isin(["calibration", "test"])
         return cls(name, Statements(scorer, rows[~held], layers), Statements(scorer, rows[held], layers))

@@ -28,7 +28,7 @@ class Survey:
     """Collects the readings and tables of one checkpoint."""
 
     def __init__(
-        self, settings: "Truth", scorer: Scorer, items: dict[str, pd.DataFrame], layers: list[int]
+        self, settings: Truth, scorer: Scorer, items: dict[str, pd.DataFrame], layers: list[int]
     ) -> None:
         self._settings, self._scorer, self._layers = settings, scorer, layers
         self._domains = [Domain.read(name, scorer, rows, layers) for name, rows in items.items()]

@@ -57,7 +57,7 @@ class Examination:
             Bootstrap(part) for part in (subjects, subjects[self.real], subjects[~self.real])
         )
 
-    def grade(self, probabilities: np.ndarray, slice: str = "") -> "Grade":
+    def grade(self, probabilities: np.ndarray, slice: str = "") -> Grade:
         """`probabilities` is (held statements, labels that the probe knows)."""
         return Grade(self, probabilities[self.tested], slice)
 
