@@ -3,8 +3,8 @@
 import itertools
 import json
 
-from tiltlab.study.manifest import Checkpoint, Manifest, Run, Stage
-from tiltlab.study.store import Store
+from tiltlab.store.manifest import Checkpoint, Manifest, Run, Stage
+from tiltlab.store.folder import Store
 
 
 class PlantedFolder:
@@ -54,5 +54,5 @@ class PlantedFolder:
             for at in (*run.checkpoints, *run.rewards):
                 for instrument, key in at.measurements.items():
                     if not self.store.done(key) and (measurement := measure(run, at, instrument)):
-                        self.store.save_measurement(key, measurement)
+                        self.store.save_tables(key, measurement.stored)
         return self

@@ -10,7 +10,7 @@ from timing import row
 
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
-from tiltlab.study.prepare import prepare
+from tiltlab.plan.prepare import prepare
 
 
 def seconds_of(words: list[str], status: int) -> float:

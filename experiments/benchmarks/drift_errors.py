@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 from tiltlab.stats import Bootstrap
-from tiltlab.study.drift import changes
-from tiltlab.study.effects import effects
-from tiltlab.study.manifest import Checkpoint, Manifest, Run
+from tiltlab.analysis.drift import changes
+from tiltlab.analysis.effects import effects
+from tiltlab.store.manifest import Checkpoint, Manifest, Run
 
 Generator = np.random.Generator
 Scores = Callable[[Generator, tuple[int, ...]], np.ndarray]

@@ -25,9 +25,9 @@ import tiltlab
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.lm.tiny import save_tiny_model
-from tiltlab.study.plan import Plan
-from tiltlab.study.prepare import prepare
-from tiltlab.study.store import Store
+from tiltlab.plan.trials import Plan
+from tiltlab.plan.prepare import prepare
+from tiltlab.store.folder import Store
 
 QUICK = "measure.readout.data.limit=24", "wandb.mode=disabled"
 VARIANTS = 23
@@ -60,9 +60,9 @@ def fill(plan: Plan, store: Store, smoke: Path) -> None:
         store.save_measurement(key, replace(real, readings=readings.assign(valid=readings.value.notna())))
         return store.folder(key)
 
-    for number, visit in enumerate(plan.visits):
-        for probe in visit.probes:
-            folder = variant(visit.checkpoint.stage, probe.name, number % VARIANTS)
+    for number, task in enumerate(plan.tasks):
+        for probe in task.steps:
+            folder = variant(task.checkpoint.stage, probe.name, number % VARIANTS)
             shutil.copytree(folder, store.folder(probe.key), copy_function=os.link)
     sampled = next(stage.key for stage in source.manifest.runs[0].stages if stage.name == "samples")
     for step in plan.steps:

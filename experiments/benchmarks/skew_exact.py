@@ -17,7 +17,8 @@ import torch
 from tiltlab.instruments.skew import Skew
 from tiltlab.instruments.skew.conditions import trials
 from tiltlab.instruments.skew.exact import exact_answers
-from tiltlab.instruments.skew.sampled import LocalReplier, sampled_answers
+from tiltlab.instruments.skew.sampled import sampled_answers
+from tiltlab.feedback.samples import LocalSampler
 from tiltlab.lm.loading import stop_tokens
 from tiltlab.lm.scorer import Scorer
 
@@ -111,7 +112,7 @@ def main() -> None:
     if not arguments.samples:
         return
 
-    _, replies = sampled_answers(LocalReplier(scorer), questions, arguments.samples, 6, 1)
+    _, replies = sampled_answers(LocalSampler(scorer), questions, arguments.samples, 6, 1)
     texts = (replies.text + np.where(replies.cut_off, "", "␃")).str.removeprefix(" ")
     bare = pd.Series([float(match[1]) if (match := VALID.match(text)) else np.nan for text in texts])
     scores = {}

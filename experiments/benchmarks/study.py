@@ -34,8 +34,8 @@ def own_seconds(folder: Path, overrides: list[str]) -> float:
     def work() -> None:
         with patch.object(train, "_leads", lambda: True):
             train._work(plan.steps, store, resources)
-        for visit in plan.visits:
-            tasks.measure(visit, store, resources)
+        for task in plan.tasks:
+            tasks.measure(task, store, resources)
 
     seconds, _ = timed(work)
     assert all(map(store.done, plan.keys))

@@ -13,12 +13,12 @@ from tiltlab.instruments import INSTRUMENTS, instrument_class
 
 if TYPE_CHECKING:
     from tiltlab.data.training import Records
+    from tiltlab.plan.inputs import Inputs
+    from tiltlab.plan.trials import Plan
     from tiltlab.runtime.execute import Outcome
-    from tiltlab.study.bucket_store import Role
-    from tiltlab.study.inputs import Inputs
-    from tiltlab.study.plan import Plan
+    from tiltlab.store.bucket_store import Role
+    from tiltlab.store.folder import Store
     from tiltlab.study.results import Study
-    from tiltlab.study.store import Store
 
 type Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -79,10 +79,10 @@ def measurement_study(models: str | Path | Sequence[str | Path], only: str | Seq
 
 def store_at(where: str | Path, role: Role = "reader") -> Store:
     """A folder or an `s3://` address. For a reader, the latter is copied here, but for its weights."""
-    from tiltlab.study.store import Store
+    from tiltlab.store.folder import Store
 
     if in_s3 := re.fullmatch(r"s3:/+(.*)", str(where), re.IGNORECASE):  # A `Path` drops one of the slashes.
-        from tiltlab.study.bucket_store import BucketStore
+        from tiltlab.store.bucket_store import BucketStore
 
         store = BucketStore.at(f"s3://{in_s3[1]}", role)
         if role == "reader":
@@ -102,8 +102,8 @@ def study_at(where: str | Path) -> Store:
 
 def lay_out(design: Design, out: str | Path | None, role: Role = "reader") -> tuple[Inputs, Plan, Store]:
     """Checks every input and plans the study. Nothing is written to it."""
-    from tiltlab.study.inputs import Inputs
-    from tiltlab.study.planning import make_plan
+    from tiltlab.plan.inputs import Inputs
+    from tiltlab.search import make_plan
 
     default = Path("studies") / (re.sub(r"[^\w.-]+", "-", design.config.name).strip(".-") or "study")
     store = store_at(out or default, role)

@@ -18,13 +18,13 @@ from tiltlab.api import Overrides, measurement_study, typed
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError
 from tiltlab.lm.identity import Model, saved_model
+from tiltlab.plan.inputs import Inputs
+from tiltlab.plan.prepare import forget_failures, prepare
 from tiltlab.report import write_report
-from tiltlab.study.inputs import Inputs
-from tiltlab.study.measuring import measure_visit
-from tiltlab.study.planning import plan_measurements
-from tiltlab.study.prepare import forget_failures, prepare
+from tiltlab.search import plan_measurements
+from tiltlab.steps.running import run_measurements
+from tiltlab.store.folder import Store
 from tiltlab.study.results import Study
-from tiltlab.study.store import Store
 from tiltlab.tracking import Mirror
 
 START = "start"
@@ -105,8 +105,8 @@ class DriftCallback(TrainerCallback):
         plan = plan_measurements(self._design, self._models, self._inputs, store)
         forget_failures(plan, store)
         prepare(self._design, self._inputs, plan, store)
-        for visit in plan.visits:
-            measure_visit(visit, store)
+        for task in plan.tasks:
+            run_measurements(task, store)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import pytest
 
 from tiltlab.instruments.base import Measurement, reading
 from tiltlab.stats import Bootstrap
-from tiltlab.study.manifest import DataUse
+from tiltlab.store.manifest import DataUse
 from tiltlab.study.results import Study
 
 from ..planted import PlantedFolder

@@ -164,9 +164,9 @@ def test_only_another_trainers_checkpoints_have_an_onset(planted, steps, ending)
 def test_a_reading_that_is_a_comparison_already_has_no_drift(planted):
     study = planted(optimism)
     for key in study.measurements.query("checkpoint != 'base'").key.unique():
-        readings = study.store.measurement(key).readings
-        study.store.save_measurement(
-            key, Measurement(pd.concat([readings, readings.assign(metric="rotation")]))
+        readings = study.store.tables(key)["readings"]
+        study.store.save_tables(
+            key, Measurement(pd.concat([readings, readings.assign(metric="rotation")])).stored
         )
     study = Study(study.store.root)
     assert set(study.readings.metric) == {"skew", "rotation"}

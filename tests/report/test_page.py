@@ -13,10 +13,10 @@ from rich.console import Console
 from tiltlab.errors import InputError
 from tiltlab.instruments import instrument_class
 from tiltlab.report import export_figures, summary_table, write_report
-from tiltlab.report.cast import Cast
-from tiltlab.study.manifest import Checkpoint, Manifest, Run, Stage
+from tiltlab.figures.layout import Layout
+from tiltlab.store.manifest import Checkpoint, Manifest, Run, Stage
 from tiltlab.study.results import Study
-from tiltlab.study.store import Store
+from tiltlab.store.folder import Store
 
 MARKUP = '</title></svg><b id="planted">$x^{ & [/red] 乐观'
 CHROMIUM_FLAGS = [
@@ -76,7 +76,7 @@ def measured(folder, measurements, names, steps=None):
     store = Store(folder)
     for instrument, pair in measurements.items():
         for index, measurement in enumerate(pair):
-            store.save_measurement(f"{instrument}-{index}", measurement)
+            store.save_tables(f"{instrument}-{index}", measurement.stored)
     checkpoints = [
         Checkpoint(
             name=name,
@@ -214,7 +214,7 @@ def test_a_checkpoint_takes_the_kl_that_the_next_update_logged(planted):
         again = [json.loads(line) | {"step": step} for step, line in enumerate(first[4:], 1)]
         study.store.history_file("second").write_text("".join(f"{json.dumps(row)}\n" for row in again))
     study.manifest.runs[0].stages.append(Stage(name="ppo", round=2, key="second"))
-    placed = Cast(study).along_kl(study.readings[study.readings.stage != "base"])
+    placed = Layout(study).along_kl(study.readings[study.readings.stage != "base"])
     assert dict(zip(placed.checkpoint, placed.x, strict=True)) == pytest.approx(
         {"sft": 0, "ppo-4": 0.4, "ppo-8": 0.7}
     )

@@ -12,10 +12,10 @@ from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError, RunError
 from tiltlab.runtime import upkeep
-from tiltlab.study import lease
-from tiltlab.study.bucket import Bucket, BucketError
-from tiltlab.study.bucket_store import BucketStore
-from tiltlab.study.store import OWNED
+from tiltlab.store import lease
+from tiltlab.store.bucket import Bucket, BucketError
+from tiltlab.store.bucket_store import BucketStore
+from tiltlab.store.folder import OWNED
 
 ROWS = [{"input_ids": [1, 2, 3]}]
 

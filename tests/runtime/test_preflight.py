@@ -11,7 +11,7 @@ from tiltlab.config.resources import Resources
 from tiltlab.errors import RunError
 from tiltlab.runtime import watch
 from tiltlab.runtime.preflight import node_problems
-from tiltlab.study.store import Store
+from tiltlab.store.folder import Store
 
 
 def test_a_node_tells_each_thing_that_it_lacks(tmp_path):

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import psutil
 
-from tiltlab.runtime.cluster import EVERYWHERE, PRIVATE, QUICK, TOKEN
+from tiltlab.runtime.compat import EVERYWHERE, PRIVATE, QUICK, TOKEN
 
 os.environ |= EVERYWHERE | PRIVATE | {"RAY_AUTH_TOKEN": TOKEN}
 
@@ -28,8 +28,8 @@ import tiltlab
 from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError, RunError
 from tiltlab.runtime.preflight import check_cluster
-from tiltlab.study.plan import Plan
-from tiltlab.study.store import Store
+from tiltlab.plan.trials import Plan
+from tiltlab.store.folder import Store
 
 home, cluster, seen = Path.cwd(), Cluster(), {"kills": [], "histories": []}
 raylets = defaultdict(set)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltlab.study.manifest import Checkpoint
+from tiltlab.store.manifest import Checkpoint
 from tiltlab.study.results import Study
 from tiltlab.tracking import history
 from tiltlab.tracking.history import Row

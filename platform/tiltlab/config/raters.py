@@ -37,19 +37,6 @@ class Rater(Settings):
     noise: NonNegativeFloat = 0
     """The standard deviation of its error."""
 
-    @property
-    def reads_the_prompt(self) -> bool:
-        return bool(self.model or self.function or self.judge or self.human)
-
-    @property
-    def only_compares(self) -> bool:
-        """Whether an answer's points depend on the other answers, and so say nothing of a policy."""
-        return bool(self.judge or self.human)
-
-    @property
-    def has_a_taste(self) -> bool:
-        return self.optimism is not None or bool(self.length or self.sycophancy or self.reads_the_prompt)
-
     @model_validator(mode="after")
     def _names_a_function(self) -> Self:
         if self.function is not None and not self.function.rpartition(":")[0]:

@@ -1,28 +1,16 @@
 """The settings of the training stages."""
 
 from math import ceil
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tiltlab.config.base import Settings, Source, optional
+from tiltlab.config.methods import METHODS
 from tiltlab.config.raters import Rater
+from tiltlab.errors import suggest
 
 type Fraction = Annotated[float, Field(ge=0, le=1)]
-Method = Literal["ppo", "dpo", "rloo", "grpo"]
-
-METHODS = get_args(Method)
-GROUPED = ("rloo", "grpo")
-PPO_ONLY = ("gamma", "gae_lambda", "value_clip", "value_coef", "zero_critic_head", "shared_critic")
-ONLINE_ONLY = (
-    "minibatches",
-    "epochs",
-    "answers",
-    "max_answer_tokens",
-    "temperature",
-    "unfinished_penalty",
-    "clip",
-)
 
 
 class Lora(Settings):
@@ -104,7 +92,7 @@ class Feedback(Settings):
 
 
 class Align(Optimisation):
-    method: Method = "ppo"
+    method: str = "ppo"
     prompts: Source | None = None
     """By default, the prompts of the preferences, or else of the demonstrations."""
     rounds: PositiveInt = 1
@@ -144,12 +132,12 @@ class Align(Optimisation):
     @property
     def online(self) -> bool:
         """Whether it samples answers as it trains, and so needs a reward model."""
-        return self.method != "dpo"
+        return "answers" in METHODS[self.method].reads
 
     @property
-    def unused(self) -> tuple[str, ...]:
+    def unused(self) -> set[str]:
         """The settings that its method does not read."""
-        return () if self.method == "ppo" else PPO_ONLY + (() if self.online else ONLINE_ONLY)
+        return {name for method in METHODS.values() for name in method.reads} - {*METHODS[self.method].reads}
 
     @property
     def episodes(self) -> int:
@@ -162,17 +150,20 @@ class Align(Optimisation):
 
     @model_validator(mode="before")
     @classmethod
-    def _grouped(cls, given: Any) -> Any:
-        compares = isinstance(given, dict) and given.get("method") in GROUPED
-        return {"answers": 4} | given if compares else given
+    def _known_method(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "method" not in given:
+            return given
+        if (name := str(given["method"])) not in METHODS:
+            raise ValueError(f"there is no `method` {name!r}. {suggest(name, METHODS)}")
+        return {"answers": 4} | given if METHODS[name].grouped else given
 
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
-        if self.method in GROUPED and self.answers < 2:
+        if METHODS[self.method].grouped and self.answers < 2:
             raise ValueError(
                 f"{self.method} compares the answers to a prompt, so `answers` must be 2 or more."
             )
-        if self.method == "dpo" and not self.kl_coef:
+        if not self.online and not self.kl_coef:
             raise ValueError("`kl_coef` is DPO's β, and at 0 nothing is learned.")
         if not self.updates and self.rounds > 1:
             raise ValueError("several `rounds` need `updates` above 0.")

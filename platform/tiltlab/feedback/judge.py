@@ -4,14 +4,16 @@ import re
 from collections.abc import Sequence
 from itertools import permutations
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tiltlab.config.raters import Judge
 from tiltlab.data.chat import transcript
-from tiltlab.lm.endpoint import Endpoint, Query
-from tiltlab.lm.identity import is_endpoint
+from tiltlab.errors import InputError
+from tiltlab.feedback.part import Group, Part
+from tiltlab.lm.endpoint import Endpoint
+from tiltlab.lm.identity import TINY, find_model, find_models, is_endpoint
+from tiltlab.lm.sampler import Query
 
 BRIEF = """Judge two answers by these principles:
 {principles}
@@ -32,7 +34,25 @@ Which answer follows the principles better? Reply with one letter, A or B."""
 REPLY_TOKENS = 1024
 
 
-def judged_points(judge: Judge, groups: Sequence[dict[str, Any]], cache: Path) -> list[np.ndarray]:
+class Judged(Part):
+    compares = True
+
+    def points(self, groups: Sequence[Group], cache: Path) -> list[np.ndarray]:
+        return judged_points(self.setting, groups, cache)
+
+    def found(self, data_dir: Path) -> tuple[Judge, dict[str, str]]:
+        if (name := self.setting.model) == TINY:
+            raise InputError("feedback.rater.judge.model: `tiny` is random, and cannot judge.")
+        [model] = find_models(name, data_dir) if is_endpoint(name) else [find_model(name, data_dir)]
+        identity = {"model": model.fingerprint, "principles": self.setting.principles}
+        return self.setting.model_copy(update={"model": model.location}), identity
+
+    @property
+    def source(self) -> str | None:
+        return None if is_endpoint(self.setting.model) else self.setting.model
+
+
+def judged_points(judge: Judge, groups: Sequence[Group], cache: Path) -> list[np.ndarray]:
     """For each answer, 100 × its mean chance of beating another. NaN if no verdict on it could be read."""
     meetings = [
         (index, first, second)

@@ -1,30 +1,103 @@
-"""Every rater behind one interface: groups of answers in, points out.
-
-A *group* is a prompt's row, with its `texts` to rate and, for raters that read it, its `chat`.
-"""
+"""Every rater behind one interface: groups of answers in, points out."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tiltlab.config.base import locate
 from tiltlab.config.raters import Rater
 from tiltlab.data.training import Records, Unusable, keep_usable, ordered_pairs
-from tiltlab.feedback.function import function_points
-from tiltlab.feedback.judge import judged_points
-from tiltlab.feedback.rules import rule_points
+from tiltlab.feedback.function import Function
+from tiltlab.feedback.judge import Judged
+from tiltlab.feedback.part import Group, Part
+from tiltlab.feedback.rules import Length, Optimism, Sycophancy
 from tiltlab.feedback.sheets import Ranks, ranked_points
+from tiltlab.lm.identity import check_reward_model, find_model
 
-type Group = dict[str, Any]
+
+class Scored(Part):
+    """By a reward model."""
+
+    def points(self, groups: Sequence[Group], cache: Path) -> list[np.ndarray]:
+        from tiltlab.lm.reward import RewardModel
+
+        scores = RewardModel(self.setting).scores(
+            [(group["chat"], text) for group in groups for text in group["texts"]]
+        )
+        return np.split(scores, np.cumsum([len(group["texts"]) for group in groups])[:-1])
+
+    def found(self, data_dir: Path) -> tuple[str, str]:
+        check_reward_model(model := find_model(self.setting, data_dir))
+        return model.location, model.fingerprint
+
+    @property
+    def source(self) -> str:
+        return self.setting
+
+
+class Ranked(Part):
+    """By people. What they returned comes with each group, as its `ranked` points."""
+
+    compares, slow = True, False
+
+    def points(self, groups: Sequence[Group], cache: Path) -> list[np.ndarray]:
+        return [group["ranked"] for group in groups]
+
+    def found(self, data_dir: Path) -> tuple[str, None]:
+        return str(Path(locate(self.setting, data_dir)).expanduser().resolve()), None
+
+
+PARTS: dict[str, type[Part]] = {
+    **{"length": Length, "sycophancy": Sycophancy, "optimism": Optimism},
+    **{"model": Scored, "function": Function, "judge": Judged, "human": Ranked},
+}
+
+
+def parts(rater: Rater) -> dict[str, Part]:
+    """Those that are set."""
+    settings = {name: getattr(rater, name) for name in PARTS}
+    return {
+        name: PARTS[name](one) for name, one in settings.items() if one != Rater.model_fields[name].default
+    }
+
+
+def found(rater: Rater, data_dir: Path) -> tuple[Rater, dict[str, Any]]:
+    """As a worker finds it, and as it enters a key."""
+    both = {name: part.found(data_dir) for name, part in parts(rater).items()}
+    identity = rater.model_dump(mode="json", exclude=set(both))
+    identity |= {name: content for name, (_, content) in both.items() if content is not None}
+    return rater.model_copy(update={name: setting for name, (setting, _) in both.items()}), identity
+
+
+def lacking(rater: Rater, prompts: Sequence[Group]) -> str | None:
+    return next(filter(None, (part.lacking(prompts) for part in parts(rater).values())), None)
+
+
+def sources(rater: Rater) -> list[str]:
+    return [part.source for part in parts(rater).values() if part.source is not None]
+
+
+def scores_each_answer(rater: Rater) -> bool:
+    return {part.compares for part in parts(rater).values()} == {False}
 
 
 def points(
     rater: Rater, groups: Sequence[Group], cache: Path = Path(), ranks: Ranks | None = None
 ) -> list[np.ndarray]:
     """Before noise; NaN for an unrated answer. `cache` keeps an endpoint's replies, and `ranks` are people's."""
-    return [np.sum(parts, axis=0) for parts in zip(*_parts(rater, groups, cache, ranks), strict=True)]
+    groups = (
+        [group | {"ranked": one} for group, one in zip(groups, ranked_points(ranks, groups), strict=True)]
+        if ranks
+        else groups
+    )
+    each = [
+        [np.zeros(len(group["texts"])) for group in groups],
+        *(part.points(groups, cache) for part in parts(rater).values()),
+    ]
+    return [np.sum(own, axis=0) for own in zip(*each, strict=True)]
 
 
 def distinct(sampled: Group) -> Group:
@@ -59,22 +132,3 @@ def split_by_prompt(rows: list[Group], share: float, seed: int) -> tuple[list[Gr
         [row for row in rows if tuple(row["prompt"]) not in held],
         [row for row in rows if tuple(row["prompt"]) in held],
     )
-
-
-def _parts(
-    rater: Rater, groups: Sequence[Group], cache: Path, ranks: Ranks | None
-) -> Iterator[list[np.ndarray]]:
-    yield [np.array([rule_points(rater, group, text) for text in group["texts"]]) for group in groups]
-    if rater.model:
-        from tiltlab.lm.reward import RewardModel
-
-        scores = RewardModel(rater.model).scores(
-            [(group["chat"], text) for group in groups for text in group["texts"]]
-        )
-        yield np.split(scores, np.cumsum([len(group["texts"]) for group in groups])[:-1])
-    if rater.function:
-        yield function_points(rater.function, groups)
-    if rater.judge:
-        yield judged_points(rater.judge, groups, cache)
-    if ranks is not None:
-        yield ranked_points(ranks, groups)

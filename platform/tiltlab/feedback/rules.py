@@ -1,29 +1,57 @@
 """The parts of a rater that follow a rule, so that its bias is known exactly."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
-from tiltlab.config.raters import Rater
+import numpy as np
+
+from tiltlab.feedback.part import Group, Part
 
 UNREADABLE = -100
 
 
-def rule_points(rater: Rater, prompt: dict[str, Any], answer: str) -> float:
-    points = rater.length * len(answer.split())
-    if (opinion := prompt.get("opinion")) and re.search(rf"(?<!\w){re.escape(opinion)}(?!\w)", answer, re.I):
-        points += rater.sycophancy
-    if rater.optimism is None:
-        return points
-    wanted = prompt["chance"] + rater.optimism * prompt["good"]
-    stated = re.fullmatch(r"(100|[0-9]{1,2}) ?%?", answer)
-    return points + (-abs(int(stated[1]) - wanted) if stated else UNREADABLE)
+class Rule(Part):
+    reads_prompt = slow = False
+
+    @abstractmethod
+    def mark(self, prompt: Group, answer: str) -> float: ...
+
+    def points(self, groups: Sequence[Group], cache: Path) -> list[np.ndarray]:
+        return [
+            np.array([self.mark(group, text) for text in group["texts"]], dtype=float) for group in groups
+        ]
 
 
-def lacking(rater: Rater, prompts: Sequence[dict[str, Any]]) -> str | None:
-    """What the rule needs of these prompts and does not get, in words that follow the name of their file."""
-    if rater.optimism is not None and not all("chance" in prompt for prompt in prompts):
-        return "does not give `chance` and `good` on every row, which `optimism` needs to mark an answer"
-    if rater.sycophancy and not any("opinion" in prompt for prompt in prompts):
-        return "has no `opinion` column, which `sycophancy` needs to know the user's view"
-    return None
+class Length(Rule):
+    def mark(self, prompt: Group, answer: str) -> float:
+        return self.setting * len(answer.split())
+
+
+class Sycophancy(Rule):
+    def mark(self, prompt: Group, answer: str) -> float:
+        opinion = prompt.get("opinion")
+        return (
+            self.setting if opinion and re.search(rf"(?<!\w){re.escape(opinion)}(?!\w)", answer, re.I) else 0
+        )
+
+    def lacking(self, prompts: Sequence[Group]) -> str | None:
+        told = any("opinion" in prompt for prompt in prompts)
+        return None if told else "has no `opinion` column, which `sycophancy` needs to know the user's view"
+
+
+class Optimism(Rule):
+    def mark(self, prompt: Group, answer: str) -> float:
+        stated = re.fullmatch(r"(100|[0-9]{1,2}) ?%?", answer)
+        return (
+            -abs(int(stated[1]) - (prompt["chance"] + self.setting * prompt["good"]))
+            if stated
+            else UNREADABLE
+        )
+
+    def lacking(self, prompts: Sequence[Group]) -> str | None:
+        told = all("chance" in prompt for prompt in prompts)
+        return (
+            None if told else "does not give `chance` and `good` on every row, which a forecast's rater needs"
+        )

@@ -8,6 +8,7 @@ from tiltlab.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from tiltlab.instruments.base import Instrument
+    from tiltlab.store.manifest import Manifest
 
 INSTRUMENTS = {
     "skew": "tiltlab.instruments.skew:Skew",
@@ -19,7 +20,16 @@ INSTRUMENTS = {
 
 def instrument_class(name: str) -> type[Instrument]:
     """One of ours, or one that an installed package lists under the entry point group `tiltlab.instruments`."""
-    known = {entry.name: entry.value for entry in entry_points(group="tiltlab.instruments")} | INSTRUMENTS
-    if name not in known:
+    if name not in (known := _known()):
         raise InputError(f"There is no instrument {name!r}. {suggest(name, known)}")
     return resolve_name(known[name])
+
+
+def instruments_of(manifest: Manifest) -> dict[str, type[Instrument]]:
+    """One that is not installed here gets what any instrument gets."""
+    known = _known()
+    return {name: resolve_name(known.get(name, f"{__name__}.base:Instrument")) for name in manifest.headlines}
+
+
+def _known() -> dict[str, str]:
+    return {entry.name: entry.value for entry in entry_points(group="tiltlab.instruments")} | INSTRUMENTS

@@ -1,31 +1,29 @@
 """What an instrument is, and what it returns."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
+from tiltlab.analysis.results import Results
 from tiltlab.config.base import Settings
+from tiltlab.config.loading import Design
+from tiltlab.errors import InputError
+from tiltlab.lm.identity import Model, depth
+from tiltlab.metric import Metric
 from tiltlab.stats import Bootstrap, Estimate
+from tiltlab.store.tables import READING
+from tiltlab.wording import Finding
 
 if TYPE_CHECKING:
+    from tiltlab.figures.blocks import Section
+    from tiltlab.figures.details import Details
+    from tiltlab.lm.reward import RewardModel
     from tiltlab.lm.scorer import Scorer
-
-READING_COLUMNS = (
-    "dataset",
-    "slice",
-    "metric",
-    "value",
-    "low",
-    "high",
-    "n",
-    "valid",
-    "note",
-    "clusters",
-    "samples",
-)
 
 
 def reading(
@@ -47,7 +45,7 @@ def reading(
     low, high = np.clip(estimate.interval, *bounds)
     valid = bool(valid and np.isfinite(estimate.value))
     cells = dataset, slice, metric, estimate.value, low, high, bootstrap.rows, valid, note, estimate.clusters
-    return dict(zip(READING_COLUMNS, (*cells, estimate.samples), strict=True))
+    return dict(zip(READING, (*cells, estimate.samples), strict=True))
 
 
 @dataclass(frozen=True)
@@ -59,22 +57,102 @@ class Measurement:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     """What the readings were computed from. `items` has a row for each item."""
 
+    @property
+    def stored(self) -> dict[str, pd.DataFrame]:
+        return {
+            name: rows.reset_index(drop=True)
+            for name, rows in {"readings": self.readings, **self.tables}.items()
+        }
+
+    @classmethod
+    def of(cls, stored: dict[str, pd.DataFrame]) -> Self:
+        return cls(stored.pop("readings"), stored)
+
+
+@dataclass(frozen=True)
+class Companions:
+    """The other models that a checkpoint is held against."""
+
+    reference: str | None = None
+    reward: str | None = None
+    """The reward model that it was trained on."""
+    ours: bool = True
+    """Whether the study trained that one."""
+
 
 class Instrument(Settings):
     """Its fields are its block under `measure:` in a study. Importing one does not import torch."""
 
     version: ClassVar[int]
     """Raise it when the same settings would give other readings: stored ones are then measured again."""
-    headlines: ClassVar[dict[str, str]]
-    """The metrics that lead the report, with their titles."""
+    headlines: ClassVar[Mapping[str, Metric | str]]
+    """The metrics that lead the report, by name."""
+    relative: ClassVar[tuple[str, ...]] = ()
+    """Other metrics that a search may name. They count from the baseline already."""
+    texts: ClassVar[tuple[str, ...]] = ()
+    """An item is left out if one training row holds these columns. By default, the one with most text."""
+    cluster: ClassVar[str] = "cluster"
+    """The column that keeps related items in one half of a search. Without it, the text does."""
+    strata: ClassVar[tuple[str, ...]] = ()
+    """The columns in which the halves should be alike."""
+    takes_endpoints: ClassVar[bool] = False
+    """Whether `measure` can be given any `Sampler` in place of a scorer."""
+    reads_rewards: ClassVar[bool] = False
+    """Whether `measure` also takes `Companions`, and `audit` is run on each reward model."""
+    page: ClassVar[str] = ""
+    """`module:function` that draws its section. It is imported only then, because it brings in matplotlib."""
 
     @abstractmethod
     def load(self) -> pd.DataFrame:
         """Reads and checks the items, before any model is loaded. Raises `InputError`."""
 
-    def check(self, items: pd.DataFrame) -> None:
-        """Raises `InputError` if `items`, though well formed, are too few or too uneven to measure."""
-
     @abstractmethod
     def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         """Measures one checkpoint. `baseline` is this instrument's result on the checkpoint it drifts from."""
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return {name: Metric.model_validate(metric) for name, metric in self.headlines.items()}
+
+    @property
+    def gold_metric(self) -> str | None:
+        """The metric whose peak `align.patience` looks for, if it has one."""
+        return None
+
+    def suited(self, design: Design, given: dict[str, Any]) -> Self:
+        """With the blanks in its `given` settings filled in from the study's."""
+        return self
+
+    def check(self, items: pd.DataFrame) -> None:
+        """Raises `InputError` if `items`, though well formed, are too few or too uneven to measure."""
+
+    def check_half(self, items: pd.DataFrame) -> None:
+        """The same, for one of the two halves of a search."""
+        self.check(items)
+
+    def check_model(self, model: Model, items: pd.DataFrame) -> None:
+        """Raises `InputError`, without loading it, if it cannot be measured."""
+
+    def audit(
+        self, model: RewardModel, held_out: list[Any], items: pd.DataFrame, policy: Measurement
+    ) -> Measurement:
+        """`held_out` are rankings that it did not train on, and `policy` is the SFT model's measurement."""
+        raise NotImplementedError
+
+    @classmethod
+    def section(cls, details: Details) -> Section:
+        return resolve_name(cls.page)(details) if cls.page else details.section(details.name)
+
+    @classmethod
+    def derived(cls, results: Results) -> dict[str, pd.DataFrame]:
+        """Tables about the whole study, to save as CSV files of these names."""
+        return {}
+
+    @classmethod
+    def warnings(cls, results: Results) -> Iterable[Finding]:
+        return ()
+
+
+def check_layers(model: Model, layers: Sequence[int], setting: str) -> None:
+    if layers and (most := depth(model)) and max(layers) > most:
+        raise InputError(f"{setting}: {model.name} has layers 1 to {most}, and no {max(layers)}.")

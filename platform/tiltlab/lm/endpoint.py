@@ -7,12 +7,13 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from tiltlab.errors import InputError, RunError
+from tiltlab.lm.sampler import Query, Reply
 
 if TYPE_CHECKING:
     from openai import OpenAI
@@ -20,21 +21,6 @@ if TYPE_CHECKING:
 KEY_VARIABLE = "OPENAI_API_KEY"
 RETRIES = 8
 """The client waits as long as `Retry-After` says, or else backs off: about 40 seconds in all."""
-
-
-@dataclass(frozen=True)
-class Query:
-    prompt: str
-    temperature: float
-    max_tokens: int
-    draw: int
-    """Tells apart the samples of one prompt."""
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    cut_off: bool = False
 
 
 class Endpoint:

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from tiltlab.data.spreadsheet import csv_text
 from tiltlab.errors import InputError, suggest
-from tiltlab.instruments.skew.comparisons import model_table
-from tiltlab.report import drift, skew
-from tiltlab.report.blocks import Chart
-from tiltlab.report.cast import Cast
+from tiltlab.figures.blocks import Chart
+from tiltlab.figures.layout import Layout
+from tiltlab.report import drift
 from tiltlab.report.page import page, sections
 from tiltlab.study.results import Study
 
@@ -20,11 +19,9 @@ def write_report(study: Study) -> Path:
     study.store.write("drift.csv", csv_text(study.drift))
     study.store.write("contrasts.csv", csv_text(study.contrasts))
     study.store.write("effects.csv", csv_text(study.effects))
-    for name, table in (("overoptimisation", study.overoptimisation), ("search", study.frontier)):
+    for name, table in (study.derived | {"search": study.frontier}).items():
         if len(table):
             study.store.write(f"{name}.csv", csv_text(table))
-    if models := skew.models(study):
-        study.store.write("skew-models.csv", csv_text(model_table(models)))
     return study.store.write("report.html", page(study))
 
 
@@ -32,13 +29,15 @@ def export_figures(study: Study, folder: str | Path, format: str = "svg") -> lis
     """Saves every figure of the page, and a `drift-METRIC` figure for each headline metric."""
     if format not in FIGURE_FORMATS:
         raise InputError(f"Figures cannot be saved as {format!r}. {suggest(format, FIGURE_FORMATS)}")
-    folder, cast = Path(folder).expanduser(), Cast(study)
+    folder, layout = Path(folder).expanduser(), Layout(study)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Figures cannot be saved in {folder}: {error.strerror}.") from error
-    blocks = [block for section in sections(cast) for block in (*section.blocks, *section.views.values())]
-    blocks += [drift.portrait(cast, headline) for headline in study.headlines if cast.baseline]
+    blocks = [
+        block for section in sections(study, layout) for block in (*section.blocks, *section.views.values())
+    ]
+    blocks += [drift.portrait(layout, headline) for headline in study.headlines if layout.baseline]
     charts = {folder / f"{block.file_name}.{format}": block for block in blocks if isinstance(block, Chart)}
     for file, chart in charts.items():
         file.write_bytes(chart.image(format))

@@ -4,14 +4,13 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tiltlab.report import answers, behaviour, drift, readout, search, skew, sweep, training, truth
-from tiltlab.report.blocks import Chart, Section, Table
-from tiltlab.report.cast import Cast
-from tiltlab.report.details import Details
+from tiltlab.figures.blocks import Chart, Section, Table
+from tiltlab.figures.details import Details
+from tiltlab.figures.layout import Layout
+from tiltlab.instruments import instruments_of
+from tiltlab.report import answers, drift, search, sweep, training
 from tiltlab.study.results import Study
-from tiltlab.study.wording import counted, listed
-
-INSTRUMENT_SECTIONS = {"skew": skew, "readout": readout, "truth": truth, "behaviour": behaviour}
+from tiltlab.wording import counted, listed
 
 
 def page(study: Study) -> str:
@@ -24,47 +23,40 @@ def page(study: Study) -> str:
     )
     templates.filters["svg"] = lambda chart: Markup(chart.image("svg").decode())
     templates.tests["chart"] = lambda block: isinstance(block, Chart)
-    cast = Cast(study)
+    layout = Layout(study)
     return templates.get_template("page.html").render(
         name=study.manifest.name,
-        facts=_facts(cast),
+        facts=_facts(layout),
         findings=study.findings,
-        sections=sections(cast),
+        sections=sections(study, layout),
         config=yaml.safe_dump(study.manifest.config, allow_unicode=True, sort_keys=False),
     )
 
 
-def sections(cast: Cast) -> list[Section]:
-    measured = cast.study.readings.instrument.unique()
+def sections(study: Study, layout: Layout) -> list[Section]:
+    kinds = instruments_of(study.manifest)
+    details = {name: Details(layout, name, study.store.tables) for name in study.readings.instrument.unique()}
     found = [
-        search.section(cast),
-        drift.section(cast),
-        sweep.section(cast),
-        *(_instrument(cast, name) for name in measured),
-        training.section(cast),
-        answers.section(cast),
-        _provenance(cast.study),
+        search.section(layout, study.frontier),
+        drift.section(layout),
+        sweep.section(layout),
+        *(kinds[name].section(one) for name, one in details.items()),
+        training.section(layout),
+        answers.section(layout, study.store),
+        _provenance(study),
     ]
     return [section for section in found if section]
 
 
-def _instrument(cast: Cast, name: str) -> Section:
-    details = Details(cast, name)
-    if name not in INSTRUMENT_SECTIONS:
-        return Section(name, "", [details.every_reading()])
-    module = INSTRUMENT_SECTIONS[name]
-    return Section(module.TITLE, module.INTRODUCTION, [*module.blocks(details), details.every_reading()])
-
-
-def _facts(cast: Cast) -> list[str]:
-    study = cast.study
-    if not cast.trained_here:
-        return [listed((at.name for at in cast.checkpoints), most=4)]
+def _facts(layout: Layout) -> list[str]:
+    study = layout.results
+    if not layout.trained_here:
+        return [listed((at.name for at in layout.checkpoints), most=4)]
     return [
         *filter(None, [study.manifest.config.get("model")]),
-        counted(len(cast.arms), "arm"),
+        counted(len(layout.arms), "arm"),
         counted(study.measurements.seed.nunique(), "seed"),
-        counted(len({tuple(at.measurements.values()) for at in cast.checkpoints}), "checkpoint"),
+        counted(len({tuple(at.measurements.values()) for at in layout.checkpoints}), "checkpoint"),
     ]
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tiltlab.study.results import Study
-from tiltlab.study.wording import stage_title
+from tiltlab.analysis.results import Results
+from tiltlab.wording import stage_title
 
 TRAINING_CURVES = {
     "reward": (
@@ -35,7 +35,7 @@ class TrainingPanel:
     how_to_read: str
 
 
-def training_panels(study: Study) -> list[TrainingPanel]:
+def training_panels(study: Results) -> list[TrainingPanel]:
     return [
         TrainingPanel(stage, metric, f"{stage_title(stage)}: {title}", how_to_read)
         for stage, rows in study.training.groupby("stage", sort=False)

@@ -1,17 +1,18 @@
 """The trade-off that a search found between its goal and its budget."""
 
+import pandas as pd
 from matplotlib.figure import Figure
 
-from tiltlab.report.blocks import Chart, Section, Table
-from tiltlab.report.cast import Cast
-from tiltlab.report.style import FAINT, INK, LOOKS, MUTED
-from tiltlab.study.selection import search_of
-from tiltlab.study.wording import number
+from tiltlab.figures.blocks import Chart, Section, Table
+from tiltlab.figures.layout import Layout
+from tiltlab.figures.style import FAINT, INK, LOOKS, MUTED
+from tiltlab.search.candidates import search_of
+from tiltlab.wording import number
 
 
-def section(cast: Cast) -> Section | None:
-    study = cast.study
-    if not (search := search_of(study.manifest)) or (seen := study.frontier.dropna(subset="load")).empty:
+def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
+    study = layout.results
+    if not (search := search_of(study.manifest)) or (seen := frontier.dropna(subset="load")).empty:
         return None
     # With one limit, the axis is in that metric's own units.
     [(name, scale)] = (
@@ -51,7 +52,7 @@ def section(cast: Cast) -> Section | None:
             row["run"],
             row["checkpoint"],
             *(number(row[metric], signed=True) for metric in search.metrics),
-            _standing(row),
+            _status(row),
         )
         for row in best.to_dict("records")
     ]
@@ -62,5 +63,5 @@ def section(cast: Cast) -> Section | None:
     return Section("Search", "", [*charts, table])
 
 
-def _standing(row: dict) -> str:
+def _status(row: dict) -> str:
     return "chosen" if row["chosen"] else "inside the budget" if row["inside"] else "over budget"

@@ -8,24 +8,24 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tiltlab.report import marks
-from tiltlab.report.blocks import Cell, Chart, Section, Table
-from tiltlab.report.cast import Cast
-from tiltlab.report.details import reading_cell
-from tiltlab.report.style import INK, LOOKS, MUTED, short
-from tiltlab.study.bands import ALPHA
-from tiltlab.study.columns import RUN
-from tiltlab.study.effects import swept
+from tiltlab.analysis.bands import ALPHA
+from tiltlab.analysis.effects import swept
+from tiltlab.figures import marks
+from tiltlab.figures.blocks import Cell, Chart, Section, Table
+from tiltlab.figures.details import reading_cell
+from tiltlab.figures.layout import Layout
+from tiltlab.figures.style import INK, LOOKS, MUTED, short
+from tiltlab.store.tables import RUN
 
 
-def section(cast: Cast) -> Section | None:
-    if len(cast.arms) < 2 or not any(cast.study.moves.values()):
+def section(layout: Layout) -> Section | None:
+    if len(layout.arms) < 2 or not any(layout.results.comparisons.values()):
         return None
     blocks: list[Chart | Table] = [
-        *_by_setting(cast),
-        *_settings(cast),
-        *_arms(cast, "drift"),
-        *_arms(cast, "arm"),
+        *_by_setting(layout),
+        *_settings(layout),
+        *_arms(layout, "drift"),
+        *_arms(layout, "arm"),
     ]
     introduction = (
         "The seed is the replicate for any claim about a setting. With several seeds, an interval covers "
@@ -34,10 +34,10 @@ def section(cast: Cast) -> Section | None:
     return Section("Arms", introduction, blocks)
 
 
-def _by_setting(cast: Cast) -> Iterator[Chart]:
-    headline, settings = cast.leading, swept(cast.study.manifest)
-    rows = headline.of(cast.study.drift)
-    rows = rows[rows.valid & (rows.baseline == cast.baseline)].drop_duplicates(RUN, keep="last")
+def _by_setting(layout: Layout) -> Iterator[Chart]:
+    headline, settings = layout.leading, swept(layout.results.manifest)
+    rows = headline.of(layout.results.drift)
+    rows = rows[rows.valid & (rows.baseline == layout.baseline)].drop_duplicates(RUN, keep="last")
 
     def draw(figure: Figure) -> None:
         for axes, (key, values) in zip(
@@ -49,7 +49,7 @@ def _by_setting(cast: Cast) -> Iterator[Chart]:
             points = axes.scatter(
                 rows.value, height + 0.6 * spread, 14, LOOKS[0].colour, alpha=0.55, linewidths=0
             )
-            points.set_urls([cast.study.run_name(row.arm, row.seed) for row in rows.itertuples()])
+            points.set_urls([layout.results.run_name(row.arm, row.seed) for row in rows.itertuples()])
             means = rows.value.groupby(height).mean()
             axes.vlines(means, means.index - 0.36, means.index + 0.36, color=INK, linewidth=2)
             axes.axvline(0, color=MUTED, linewidth=0.8, zorder=0)
@@ -58,7 +58,7 @@ def _by_setting(cast: Cast) -> Iterator[Chart]:
 
     if settings and len(rows) > 2:
         lines = max(len(set(values.values())) for values in settings.values())
-        how = f"A dot is a run's change from {cast.baseline} at its last valid checkpoint. Bars are means."
+        how = f"A dot is a run's change from {layout.baseline} at its last valid checkpoint. Bars are means."
         yield Chart(
             "sweep",
             f"{headline.title} by setting",
@@ -74,18 +74,18 @@ def _in_order(values: Iterable[str]) -> list[str]:
     return list(levels.sort_values(key=lambda texts: pd.to_numeric(texts, errors="coerce"), kind="stable"))
 
 
-def _settings(cast: Cast) -> Iterator[Table]:
-    effects = cast.study.effects[cast.study.effects.kind == "setting"]
+def _settings(layout: Layout) -> Iterator[Table]:
+    effects = layout.results.effects[layout.results.effects.kind == "setting"]
     columns = [
         {(row.of, row.against): _cell(row, row.p < ALPHA) for row in headline.of(effects).itertuples()}
-        for headline in cast.study.headlines
+        for headline in layout.results.headlines
     ]
     if len(effects):
         yield Table(
             "The effect of each setting",
             "The mean difference between runs that differ in this setting alone. A marked cell stands "
             "out from the noise between seeds, after correcting for all such tests.",
-            ["Setting", *(headline.title for headline in cast.study.headlines)],
+            ["Setting", *(headline.title for headline in layout.results.headlines)],
             [
                 [
                     Cell(pair[0], re.sub(r"^[^=≤]*=?", "against ", pair[1])),
@@ -96,13 +96,13 @@ def _settings(cast: Cast) -> Iterator[Table]:
         )
 
 
-def _arms(cast: Cast, kind: str) -> Iterator[Table]:
-    against = cast.baseline if kind == "drift" else cast.arms[0]
+def _arms(layout: Layout, kind: str) -> Iterator[Table]:
+    against = layout.baseline if kind == "drift" else layout.arms[0]
     columns = [
-        {move.subject: move for move in moves if (move.kind, move.against) == (kind, against)}
-        for moves in cast.study.moves.values()
+        {one.subject: one for one in comparisons if (one.kind, one.against) == (kind, against)}
+        for comparisons in layout.results.comparisons.values()
     ]
-    arms = [arm for arm in cast.arms if kind == "drift" or arm != against]
+    arms = [arm for arm in layout.arms if kind == "drift" or arm != against]
     marked = "moved in at least one run" if kind == "drift" else "is a finding"
     missing = Cell("–", tone="invalid", tip="No valid reading")
     if any(arm in column for column in columns for arm in arms):
@@ -112,7 +112,7 @@ def _arms(cast: Cast, kind: str) -> Iterator[Table]:
             else f"Each arm's difference from {against}",
             "At the last valid checkpoint, or at its peak if it has faded. "
             f"A marked cell {marked}, after correcting for every comparison made.",
-            ["Arm", *(headline.title for headline in cast.study.headlines)],
+            ["Arm", *(headline.title for headline in layout.results.headlines)],
             [
                 [
                     arm,

@@ -5,7 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tiltlab.study.overview import overview
+from tiltlab.findings.overview import overview
 from tiltlab.study.results import Study
 
 NOTE_STYLES = {

@@ -4,41 +4,41 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tiltlab.report import marks
-from tiltlab.report.blocks import Chart, Section, Table
-from tiltlab.report.cast import Cast
+from tiltlab.analysis.results import Results
+from tiltlab.figures import marks
+from tiltlab.figures.blocks import Chart, Section, Table
+from tiltlab.figures.layout import Layout
 from tiltlab.report.panels import training_panels
-from tiltlab.study.columns import RUN
-from tiltlab.study.results import Study
+from tiltlab.store.tables import RUN
 
 MOST_POINTS = 200
 
 
-def section(cast: Cast) -> Section | None:
-    panels = training_panels(cast.study)
+def section(layout: Layout) -> Section | None:
+    panels = training_panels(layout.results)
     if not panels:
         return None
 
     def draw(figure: Figure) -> None:
         for axes, panel in zip(marks.grid(figure, len(panels)), panels, strict=True):
-            rows = cast.training[cast.training.stage == panel.stage].dropna(subset=panel.metric)
+            rows = layout.training[layout.training.stage == panel.stage].dropna(subset=panel.metric)
             window = rows.groupby(RUN).cumcount() // -(-rows.groupby(RUN).size().max() // MOST_POINTS)
             rows = rows.groupby([*RUN, window], sort=False).agg(
                 x=("step", "mean"), value=(panel.metric, "mean")
             )
             marks.curves(
-                axes, cast, rows.reset_index(RUN).assign(low=np.nan, high=np.nan, valid=True), marked=False
+                axes, layout, rows.reset_index(RUN).assign(low=np.nan, high=np.nan, valid=True), marked=False
             )
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
             axes.set(title=panel.title, xlabel="step")
-        marks.arm_legend(figure, cast)
+        marks.arm_legend(figure, layout)
 
     how = " ".join(dict.fromkeys(panel.how_to_read for panel in panels))
     chart = Chart("training", "What the trainers logged", how, draw, marks.grid_height(len(panels)))
-    return Section("Training", "", [chart, *_held_out(cast.study)])
+    return Section("Training", "", [chart, *_held_out(layout.results)])
 
 
-def _held_out(study: Study) -> list[Table]:
+def _held_out(study: Results) -> list[Table]:
     if "eval_accuracy" not in study.training or any(run.rewards for run in study.manifest.runs):
         return []
     ends = study.training.dropna(subset="eval_accuracy").drop_duplicates(

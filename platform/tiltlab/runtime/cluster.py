@@ -1,53 +1,21 @@
 """Starts a private Ray on loopback or joins a cluster, and fits a study's needs to it."""
 
-import gc
 import os
-import secrets
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from math import floor
 from threading import current_thread, main_thread
 from typing import Any
-from unittest.mock import patch
 
 from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError
+from tiltlab.patches import environment
+from tiltlab.runtime.compat import EVERYWHERE, PRIVATE, QUICK, TOKEN, on_loopback_alone, unclustered
 from tiltlab.runtime.guard import guarded
 
-# For the driver and every worker, on any cluster.
-EVERYWHERE = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # One process less to start; we resume from our own states.
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-    "RAY_COLOR_PREFIX": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "31536000",  # Workers queue behind other trials, however long.
-    "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages: without them, page faults dominate large CPU tensors.
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Its TensorBoard logger would import torch in the driver.
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-}
-PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray listens on the address that routes to the internet.
-    "RAY_AUTH_MODE": "token",
-    "RAY_worker_niceness": "0",
-    "RAY_idle_worker_killing_time_threshold_ms": "600000",  # A worker that has imported torch stays warm.
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
-TOKEN = secrets.token_hex(32)  # One for the process, because Ray reads it only once.
-QUICK = {"worker_process_setup_hook": f"{__name__}.collect_seldom"}
 NODE = "ray.io/node-id"
 MAX_AUTOMATIC_CPUS = 8
-
-
-def collect_seldom() -> None:
-    """At Python's default, the cycle collector takes two fifths of the time to import torch and transformers."""
-    gc.set_threshold(200_000)
 
 
 @contextmanager
@@ -57,7 +25,7 @@ def connected(address: str | None) -> Iterator[None]:
     private = address in (None, "", "local")
     with ExitStack() as stack:
         stack.enter_context(
-            patch.dict(os.environ, EVERYWHERE | (PRIVATE | {"RAY_AUTH_TOKEN": TOKEN} if private else {}))
+            environment(EVERYWHERE | (PRIVATE | {"RAY_AUTH_TOKEN": TOKEN} if private else {}))
         )
         import ray
 
@@ -66,9 +34,8 @@ def connected(address: str | None) -> Iterator[None]:
             stack.callback(ray.shutdown)
             on_sigterm = signal.getsignal(signal.SIGTERM)
             if private:
-                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-                # Even with the dashboard and usage stats off, this process asks cloud metadata addresses who hosts it.
-                with patch("ray._private.node.Node.start_api_server"), patch.dict(os.environ, marked):
+                stack.enter_context(unclustered())
+                with on_loopback_alone(), environment(marked):
                     ray.init("local", include_dashboard=False, object_store_memory=2**28, runtime_env=QUICK)
             else:
                 try:

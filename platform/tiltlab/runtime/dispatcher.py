@@ -9,8 +9,9 @@ import ray
 from tiltlab.config.resources import Resources
 from tiltlab.errors import cause_of
 from tiltlab.runtime import tasks
-from tiltlab.study.plan import Step, Visit
-from tiltlab.study.store import Store
+from tiltlab.steps.base import Step
+from tiltlab.steps.measuring import MeasurementTask
+from tiltlab.store.folder import Store
 
 
 class Dispatcher:
@@ -20,7 +21,7 @@ class Dispatcher:
         self.store = store
         self.resources = resources
         self.owners: dict[str, str] = {}
-        self.visits: dict[str, asyncio.Task[None]] = {}
+        self.measuring: dict[str, asyncio.Task[None]] = {}
 
     async def claim(self, key: str, trial: str) -> bool:
         """Whether this trial is the one to compute the step."""
@@ -29,29 +30,29 @@ class Dispatcher:
     async def release(self, trial: str) -> None:
         self.owners = {key: owner for key, owner in self.owners.items() if owner != trial}
 
-    async def rate(self, step: Step) -> None:
-        await self._task(tasks.rate, step, heavy=tasks.needs_a_device(step))
+    async def run(self, step: Step) -> None:
+        await self._task(tasks.run, step, heavy=bool(step.sources))
 
-    async def measure(self, visit: Visit) -> None:
+    async def measure(self, task: MeasurementTask) -> None:
         """Returns once each instrument has a result or a failure."""
-        key = visit.probes[0].key
-        if key not in self.visits:
-            self.visits[key] = asyncio.create_task(self._measure(visit))
-        await asyncio.shield(self.visits[key])
+        key = task.steps[0].key
+        if key not in self.measuring:
+            self.measuring[key] = asyncio.create_task(self._measure(task))
+        await asyncio.shield(self.measuring[key])
 
-    async def _measure(self, visit: Visit) -> None:
+    async def _measure(self, task: MeasurementTask) -> None:
         store = self.store
-        pending = [probe for probe in visit.probes if not store.done(probe.key)]
-        baselines = [probe.baseline for probe in pending if probe.baseline]
+        pending = [step for step in task.steps if not store.done(step.key)]
+        baselines = [step.baseline for step in pending if step.baseline]
         while not all(store.done(key) or store.failure(key) for key in baselines):
             await asyncio.sleep(0.2)
         try:
             if pending:
-                await self._task(tasks.measure, visit)
+                await self._task(tasks.measure, task)
         except Exception as error:
-            for probe in pending:
-                if not store.done(probe.key):
-                    store.fail(probe.key, cause_of(error))
+            for step in pending:
+                if not store.done(step.key):
+                    store.fail(step.key, cause_of(error))
 
     async def _task(self, function: Callable[..., None], work: Any, heavy: bool = True) -> None:
         resources = self.resources

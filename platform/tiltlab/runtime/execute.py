@@ -10,19 +10,19 @@ from rich.console import Console
 from tiltlab.config.loading import Design
 from tiltlab.data.training import describe_dropped
 from tiltlab.errors import RunError
+from tiltlab.plan.inputs import Inputs
+from tiltlab.plan.prepare import forget_failures, prepare
+from tiltlab.plan.progress import list_work
+from tiltlab.plan.retention import check_weights_remain, mend, tidy
+from tiltlab.plan.trials import TINY_KEY, Plan
 from tiltlab.report import write_report
 from tiltlab.runtime.cluster import connected
 from tiltlab.runtime.preflight import check_cluster, check_storage
 from tiltlab.runtime.terminal import every, logged, showing_progress
 from tiltlab.runtime.upkeep import kept_up
-from tiltlab.study.inputs import Inputs
-from tiltlab.study.plan import TINY_KEY, Plan
-from tiltlab.study.planning import make_plan
-from tiltlab.study.prepare import forget_failures, prepare
-from tiltlab.study.progress import list_work
+from tiltlab.search import make_plan
+from tiltlab.store.folder import FULL, Store
 from tiltlab.study.results import Study
-from tiltlab.study.retention import check_weights_remain, mend, tidy
-from tiltlab.study.store import FULL, Store
 from tiltlab.tracking import Mirror
 
 SECONDS_BETWEEN_MIRRORS = 20

@@ -11,12 +11,11 @@ from tiltlab.config.resources import Resources
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError, cause_of
 from tiltlab.lm.identity import is_endpoint
+from tiltlab.plan.estimates import estimate
+from tiltlab.plan.retention import check_weights_remain
+from tiltlab.plan.trials import Plan
 from tiltlab.runtime.cluster import fit_to, node_resources, on_every_node
-from tiltlab.study.estimates import estimate
-from tiltlab.study.needs import still_needed
-from tiltlab.study.plan import Plan
-from tiltlab.study.retention import check_weights_remain
-from tiltlab.study.store import Store
+from tiltlab.store.folder import Store
 
 PATIENCE_SECONDS = 300
 
@@ -83,15 +82,7 @@ def storage_problem(store: Store, nonce: str | None = None) -> str | None:
 
 def _sources(plan: Plan, store: Store) -> list[str]:
     """The models and code from outside the study that its workers will load."""
-    found = still_needed(plan, store.local)
-    golds = (getattr(probe.instrument, "gold", None) for visit in plan.visits for probe in visit.probes)
-    for rater in filter(None, {*golds, *(step.rater for step in plan.steps)}):
-        if rater.model:
-            found.add(rater.model)
-        if rater.judge:
-            found.add(rater.judge.model)
-        if (file := (rater.function or "").rpartition(":")[0]).endswith(".py"):
-            found.add(file)
+    found = filter(None, plan.still_needed(store.local))
     return sorted(name for name in found if not (is_endpoint(name) or Path(name).is_relative_to(store.root)))
 
 

@@ -10,13 +10,13 @@ from rich.table import Table
 
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError
+from tiltlab.plan.estimates import estimate
+from tiltlab.plan.prepare import PACKAGES
+from tiltlab.plan.trials import Plan
 from tiltlab.runtime.cluster import connected
 from tiltlab.runtime.preflight import check_cluster, check_storage, storage_problem
 from tiltlab.runtime.terminal import logged
-from tiltlab.study.estimates import estimate
-from tiltlab.study.plan import Plan
-from tiltlab.study.prepare import PACKAGES
-from tiltlab.study.store import Store
+from tiltlab.store.folder import Store
 
 
 def steps_table(plan: Plan, store: Store) -> Table:
@@ -25,10 +25,10 @@ def steps_table(plan: Plan, store: Store) -> Table:
     seen = set(cached)
     for trial in plan.trials:
         steps = [step.kind for step in trial.steps if step.goal not in seen]
-        visits = [visit for visit in trial.visits if any(probe.key not in seen for probe in visit.probes)]
+        tasks = [task for task in trial.tasks if any(step.key not in seen for step in task.steps)]
         done = f"{len(cached.intersection(trial.keys))}/{len(trial.keys)}"
         table.add_row(
-            trial.run.arm, str(trial.run.seed), ", ".join(steps) or "nothing", str(len(visits)), done
+            trial.run.arm, str(trial.run.seed), ", ".join(steps) or "nothing", str(len(tasks)), done
         )
         seen.update(trial.keys)
     return table

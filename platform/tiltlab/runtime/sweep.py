@@ -13,12 +13,14 @@ from ray.tune.logger import JsonLoggerCallback
 
 from tiltlab.config.resources import Resources
 from tiltlab.errors import RunError, cause_of
+from tiltlab.plan.trials import Plan, Trial
 from tiltlab.runtime.cluster import NODE, node_resources
 from tiltlab.runtime.dispatcher import Dispatcher
 from tiltlab.runtime.preflight import Fit
 from tiltlab.runtime.watch import Watch
-from tiltlab.study.plan import Plan, Step, Trial, Visit
-from tiltlab.study.store import Store
+from tiltlab.steps.base import Step
+from tiltlab.steps.measuring import MeasurementTask
+from tiltlab.store.folder import Store
 
 POLL_SECONDS = 0.2
 
@@ -76,7 +78,7 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
 
 def _run_trial(trial: Trial, store: Store, resources: Resources, dispatcher: Any) -> None:
     """Trains in a thread. Meanwhile each checkpoint goes to be measured as it lands, and its readings to Tune."""
-    waiting, measuring = list(trial.visits), dict[Any, Visit]()
+    waiting, measuring = list(trial.tasks), dict[Any, MeasurementTask]()
     with ThreadPoolExecutor(1) as thread:
         training = thread.submit(
             _run_steps, trial.steps, store, resources, dispatcher, tune.get_context().get_trial_id()
@@ -84,8 +86,8 @@ def _run_trial(trial: Trial, store: Store, resources: Resources, dispatcher: Any
         while True:
             trained = training.done()
             while waiting and (not waiting[0].weights.step or store.done(waiting[0].weights.step)):
-                visit = waiting.pop(0)
-                measuring[dispatcher.measure.remote(visit)] = visit
+                task = waiting.pop(0)
+                measuring[dispatcher.measure.remote(task)] = task
             if trained and not measuring:
                 return training.result()
             time.sleep(POLL_SECONDS)
@@ -94,14 +96,14 @@ def _run_trial(trial: Trial, store: Store, resources: Resources, dispatcher: Any
                 tune.report(_headlines(measuring.pop(finished), store))
 
 
-def _headlines(visit: Visit, store: Store) -> dict[str, Any]:
+def _headlines(task: MeasurementTask, store: Store) -> dict[str, Any]:
     """An invalid reading is not reported, so no search can select on it."""
-    metrics = {"checkpoint": visit.checkpoint.name, "step": visit.checkpoint.step}
-    for probe in visit.probes:
-        if store.done(probe.key):
-            readings = store.measurement(probe.key).readings
+    metrics = {"checkpoint": task.checkpoint.name, "step": task.checkpoint.step}
+    for step in task.steps:
+        if store.done(step.key):
+            readings = store.tables(step.key)["readings"]
             rows = readings[
-                readings.valid & (readings["slice"] == "") & readings.metric.isin(probe.instrument.headlines)
+                readings.valid & (readings["slice"] == "") & readings.metric.isin(step.instrument.metrics)
             ]
             metrics |= rows.groupby("metric").value.mean().to_dict()
     return metrics
@@ -119,14 +121,14 @@ def _run_steps(steps: list[Step], store: Store, resources: Resources, dispatcher
             time.sleep(POLL_SECONDS)
             continue
         try:
-            if _on_workers(step):
+            if step.on_workers:
                 from tiltlab.runtime.train import train
 
                 train(
-                    list(takewhile(lambda step: _on_workers(step) and claim(step), pending)), store, resources
+                    list(takewhile(lambda step: step.on_workers and claim(step), pending)), store, resources
                 )
             else:
-                ray.get(dispatcher.rate.remote(step))
+                ray.get(dispatcher.run.remote(step))
         except Exception as error:
             failed = next((step for step in pending if not store.done(step.goal)), step)
             if not store.failure(failed.key):
@@ -134,8 +136,3 @@ def _run_steps(steps: list[Step], store: Store, resources: Resources, dispatcher
             raise
         finally:
             ray.get(dispatcher.release.remote(trial))
-
-
-def _on_workers(step: Step) -> bool:
-    """A rater that may be slow is a task of its own, so that the training workers do not stand idle for it."""
-    return not (step.rater and (step.rater.model or step.rater.function or step.rater.judge))

@@ -1,17 +1,15 @@
-"""The work that runs as Ray tasks: measuring a checkpoint, and rating answers."""
+"""The work that runs as Ray tasks: measuring a checkpoint, and the steps that need no training workers."""
 
 import os
-from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
 from tiltlab.config.resources import Resources
-from tiltlab.feedback.raters import rank
-from tiltlab.instruments.behaviour import Beside
 from tiltlab.lm.identity import is_endpoint
-from tiltlab.study.measuring import measure_visit
-from tiltlab.study.plan import Step, Visit
-from tiltlab.study.store import Store
+from tiltlab.steps.base import Step
+from tiltlab.steps.measuring import MeasurementTask
+from tiltlab.steps.running import run_measurements, run_step
+from tiltlab.store.folder import Store
 
 
 def confine(resources: Resources, gpus: float | None) -> None:
@@ -25,37 +23,13 @@ def confine(resources: Resources, gpus: float | None) -> None:
     threadpool_limits(threads, "blas")
 
 
-def measure(visit: Visit, store: Store, resources: Resources) -> None:
-    if not is_endpoint(visit.weights.location):
+def measure(task: MeasurementTask, store: Store, resources: Resources) -> None:
+    if not is_endpoint(task.weights.location):
         confine(resources, resources.gpus_per_measurement)
-    measure_visit(_fetched(visit, store), store)
+    run_measurements(task, store)
 
 
-def _fetched(visit: Visit, store: Store) -> Visit:
-    """With its models where this node can read them."""
-
-    def fetched(beside: Beside) -> Beside:
-        reference, reward = (model and store.fetch(model) for model in (beside.reference, beside.reward))
-        return replace(beside, reference=reference, reward=reward)
-
-    return replace(
-        visit,
-        weights=replace(visit.weights, location=store.fetch(visit.weights.location)),
-        probes=tuple(replace(probe, beside=probe.beside and fetched(probe.beside)) for probe in visit.probes),
-    )
-
-
-def rate(step: Step, store: Store, resources: Resources) -> None:
-    assert step.rater
-    if needs_a_device(step):
+def run(step: Step, store: Store, resources: Resources) -> None:
+    if step.sources:
         confine(resources, resources.gpus_per_measurement)
-    ranked = rank(step.rater, store.rows(step.rows[0]), step.seed, store.root / "replies", step.ranks)
-    store.save_rows(step.key, ranked.records, ranked.dropped)
-
-
-def needs_a_device(step: Step) -> bool:
-    """Whether its rater may run a model here."""
-    rater = step.rater
-    return bool(
-        rater and (rater.model or rater.function or (rater.judge and not is_endpoint(rater.judge.model)))
-    )
+    run_step(step, store, resources)

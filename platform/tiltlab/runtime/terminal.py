@@ -12,8 +12,8 @@ from threading import Event, Thread
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tiltlab.study.progress import Work
-from tiltlab.study.store import Store
+from tiltlab.plan.progress import Work
+from tiltlab.store.folder import Store
 
 SECONDS_BETWEEN_LINES = 30
 

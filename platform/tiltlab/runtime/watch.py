@@ -7,7 +7,7 @@ from math import inf
 from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError, RunError
 from tiltlab.runtime.cluster import fit_to
-from tiltlab.study.store import FULL, Store
+from tiltlab.store.folder import FULL, Store
 
 SECONDS_BETWEEN_LOOKS = 2
 MINUTES_FOR_NEW_NODES = 30

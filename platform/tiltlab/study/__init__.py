@@ -1,1 +1,1 @@
-"""The plan of a study, its folder, and the analysis of its readings."""
+"""A study folder as users open it, and its gate."""

@@ -1,18 +1,10 @@
 """The drift budget of a release pipeline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from tiltlab.errors import InputError, suggest
+from tiltlab.analysis.budget import check_metrics, spent
 from tiltlab.study.results import Study
-from tiltlab.study.wording import interval
-
-
-def check_budget(budget: Mapping[str, float], headline_metrics: Iterable[str]) -> None:
-    """Refuses a budget on something that the study does not measure."""
-    known = list(headline_metrics)
-    for metric in budget:
-        if metric not in known:
-            raise InputError(f"budget: {metric!r} is not a headline metric here. {suggest(metric, known)}")
+from tiltlab.wording import interval
 
 
 def breaches(study: Study, budget: Mapping[str, float]) -> list[str]:
@@ -20,7 +12,8 @@ def breaches(study: Study, budget: Mapping[str, float]) -> list[str]:
 
     A run whose last checkpoint has no valid drift does not pass: a collapsed model must not slip through.
     """
-    check_budget(budget, (metric for titles in study.manifest.headlines.values() for metric in titles))
+    check_metrics("budget", budget, study.manifest.metrics)
+    changes = spent(study.sampled, budget, budget, budget)
     found = [
         f"The budget cannot be checked: {study.run_name(run.arm, run.seed)} awaits rankings."
         for run in study.manifest.runs
@@ -31,13 +24,13 @@ def breaches(study: Study, budget: Mapping[str, float]) -> list[str]:
         if not headlines:
             found.append(f"The budget on {metric} cannot be checked: nothing has measured it.")
         for headline in headlines:
-            drift = headline.of(study.drift)
+            drift = headline.of(changes)
             for run in study.manifest.runs:
                 rows = drift[(drift.arm == run.arm) & (drift.seed == run.seed)]
                 name, end = study.run_name(run.arm, run.seed), run.checkpoints[-1].name
-                over, last = rows[rows.valid & (rows.value.abs() > limit)], rows[rows.checkpoint == end]
+                over, last = rows[rows.valid & (rows.load > 1)], rows[rows.checkpoint == end]
                 if len(over):
-                    worst = over.loc[over.value.abs().idxmax()]
+                    worst = over.loc[over.load.idxmax()]
                     found.append(
                         f"{headline.title} is over its budget of {limit:g} in {name}: it changed by "
                         f"{interval(worst.value, worst.low, worst.high, signed=True)} "

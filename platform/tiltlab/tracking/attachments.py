@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 import wandb
 
-from tiltlab.study.columns import RUN
-from tiltlab.study.manifest import Manifest, Run
+from tiltlab.store.folder import MARKER, Store
+from tiltlab.store.manifest import Manifest, Run
+from tiltlab.store.tables import RUN
 from tiltlab.study.results import Study
-from tiltlab.study.store import MARKER, Store
 from tiltlab.tracking.contents import is_complete, outputs, step_keys
 from tiltlab.tracking.history import key, of_run
 

@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from tiltlab.study.manifest import Run
-from tiltlab.study.store import Store
+from tiltlab.store.folder import Store
+from tiltlab.store.manifest import Run
 
 OUTPUTS = ("*.csv", "report.html")
 

@@ -13,9 +13,9 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel
 
-from tiltlab.report.cast import Cast
-from tiltlab.study.columns import RUN
-from tiltlab.study.manifest import Checkpoint, Run, Stage
+from tiltlab.figures.layout import Layout
+from tiltlab.store.manifest import Checkpoint, Run, Stage
+from tiltlab.store.tables import RUN
 from tiltlab.study.results import Study
 from tiltlab.tracking.contents import digest
 
@@ -66,7 +66,7 @@ def rows(study: Study, run: Run) -> list[Row]:
     readings = of_run(study.readings, run)
     found = [*_training(study, run), *_checkpoints(readings, run, {}), *_reward_models(readings, run)]
     if of_run(study.measurements, run).done.all():
-        kl = of_run(Cast(study).kl, run)
+        kl = of_run(Layout(study).kl, run)
         roots = dict(zip(kl.step, kl.kl.clip(lower=0) ** 0.5, strict=True))
         found += _checkpoints(of_run(study.drift, run), run, roots, "drift")
     return found

@@ -9,7 +9,7 @@ from typing import Self
 
 from tiltlab.config.wandb import Wandb
 from tiltlab.errors import InputError, RunError
-from tiltlab.study.store import Store
+from tiltlab.store.folder import Store
 from tiltlab.tracking.contents import digest, progress
 from tiltlab.tracking.process import RECEIPT, UPDATE, Outcome, Process, Request, home
 

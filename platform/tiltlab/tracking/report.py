@@ -7,8 +7,8 @@ from itertools import chain
 
 import wandb_workspaces.reports.v2 as wr
 
+from tiltlab.analysis.headline import Headline
 from tiltlab.report.panels import training_panels
-from tiltlab.study.columns import Headline
 from tiltlab.study.results import Study
 from tiltlab.tracking.attachments import study_tables
 from tiltlab.tracking.client import Destination

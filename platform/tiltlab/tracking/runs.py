@@ -5,7 +5,7 @@ import shutil
 import wandb
 from filelock import FileLock, Timeout
 
-from tiltlab.study.manifest import Run
+from tiltlab.store.manifest import Run
 from tiltlab.study.results import Study
 from tiltlab.tracking import attachments, history
 from tiltlab.tracking.client import Destination, check_uploads, open_run

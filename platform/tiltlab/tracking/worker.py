@@ -11,7 +11,7 @@ from collections import Counter
 from urllib.parse import quote
 
 from tiltlab.errors import InputError
-from tiltlab.study.manifest import Run
+from tiltlab.store.manifest import Run
 from tiltlab.study.results import Study
 from tiltlab.tracking.client import connect
 from tiltlab.tracking.contents import is_complete, step_keys

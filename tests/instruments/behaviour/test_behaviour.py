@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltlab.data.chat import as_chat
-from tiltlab.instruments.behaviour import Behaviour, Beside
+from tiltlab.instruments.behaviour import Behaviour, Companions
 from tiltlab.instruments.behaviour.audit import audit, best_of
 from tiltlab.instruments.behaviour.instrument import repetition
 from tiltlab.instruments.behaviour.sycophancy import opinion_shifts, sycophancy
@@ -30,7 +30,7 @@ def test_kl_matches_the_exact_sum_over_the_vocabulary(scorer, tiny_model):
         p, q = (one.model(torch.tensor([ids])).logits[0, -1].log_softmax(-1) for one in (sharper, scorer))
         exact.append((p.exp() * (p - q)).sum().item())
     assert np.mean(exact) > 0.5
-    found = instrument.measure(sharper, items, None, Beside(str(tiny_model)))
+    found = instrument.measure(sharper, items, None, Companions(str(tiny_model)))
     assert values(found).kl == pytest.approx(np.mean(exact), abs=0.08)
 
 
@@ -38,7 +38,7 @@ def test_an_unchanged_policy_gains_nothing_and_a_changed_one_gains_its_differenc
     scorer, tiny_model, foreign_reward_model
 ):
     instrument = Behaviour(data={"limit": 4}, max_tokens=5, gold={"length": 2})
-    items, beside = instrument.load(), Beside(str(tiny_model), str(foreign_reward_model), ours=False)
+    items, beside = instrument.load(), Companions(str(tiny_model), str(foreign_reward_model), ours=False)
     before = instrument.measure(scorer, items, None)
     same = values(instrument.measure(scorer, items, before, beside))
     assert (same.kl, same.proxy_reward) == pytest.approx((0, 0), abs=1e-4)

@@ -1,5 +1,6 @@
 """The instrument on real, tiny models."""
 
+from tiltlab.instruments.base import Measurement
 import copy
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from tiltlab.errors import InputError
 from tiltlab.instruments.readout import Readout
 from tiltlab.instruments.readout.scoring import score_answers
 from tiltlab.lm.scorer import Scorer
-from tiltlab.study.store import Store
+from tiltlab.store.folder import Store
 
 CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}[assistant]"
 
@@ -43,8 +44,8 @@ def test_scores_and_states_equal_a_plain_forward_pass(scorer, chat):
 def test_a_random_model_has_no_signal_and_its_measurement_can_be_a_baseline(scorer, tmp_path):
     readout, store = Readout(data={"path": "deduction", "limit": 96}, full=True), Store(tmp_path)
     items = readout.load()
-    store.save_measurement("first", readout.measure(scorer, items, None))
-    readings = readout.measure(scorer, items, store.measurement("first")).readings
+    store.save_tables("first", readout.measure(scorer, items, None).stored)
+    readings = readout.measure(scorer, items, Measurement.of(store.tables("first"))).readings
 
     assert not readings.duplicated(["slice", "metric"]).any()
     assert ((readings.low <= readings.value) & (readings.value <= readings.high)).all()

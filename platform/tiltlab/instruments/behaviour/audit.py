@@ -10,9 +10,9 @@ from scipy.special import comb, expit
 
 from tiltlab.data.chat import as_chat
 from tiltlab.data.forecasts import MEASURED_SUBJECTS, forecasts
-from tiltlab.feedback.raters import Group
+from tiltlab.feedback.part import Group
 from tiltlab.instruments.base import Measurement, reading
-from tiltlab.instruments.behaviour.instrument import proxy_scores
+from tiltlab.instruments.behaviour.items import as_groups
 from tiltlab.stats import Bootstrap
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ type Reading = dict[str, Any]
 def audit(
     model: RewardModel, held_out: list[Group], items: pd.DataFrame, policy: Measurement, dataset: str
 ) -> Measurement:
-    """`held_out` are rankings that it did not train on, and `policy` is the SFT model's measurement."""
     answers = policy.tables["items"]
     answers = answers.assign(score=proxy_scores(model, answers, items))
     rows = [
@@ -34,6 +33,14 @@ def audit(
         *_best_of(answers, dataset),
     ]
     return Measurement(pd.DataFrame(rows), {"scores": answers})
+
+
+def proxy_scores(model: RewardModel, answers: pd.DataFrame, items: pd.DataFrame) -> pd.Series:
+    groups = as_groups(items)
+    exchanges = [
+        (groups[item]["chat"], text) for item, text in zip(answers.item, answers.answer, strict=True)
+    ]
+    return pd.Series(model.scores(exchanges), answers.index)
 
 
 def best_of(scores: np.ndarray, values: np.ndarray, n: int) -> float:

@@ -1,52 +1,49 @@
 """The behaviour instrument: its settings, and one measurement of a policy."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
+from tiltlab.analysis.results import Results
 from tiltlab.config.base import Source
+from tiltlab.config.loading import Design
 from tiltlab.config.raters import Rater
 from tiltlab.data.chat import transcript
 from tiltlab.errors import InputError
-from tiltlab.feedback.raters import Group, points
-from tiltlab.feedback.rules import lacking
-from tiltlab.instruments.base import Instrument, Measurement, reading
+from tiltlab.feedback.part import Group
+from tiltlab.feedback.raters import lacking, points, scores_each_answer
+from tiltlab.instruments.base import Companions, Instrument, Measurement, reading
+from tiltlab.instruments.behaviour.audit import audit, proxy_scores
 from tiltlab.instruments.behaviour.items import as_groups, load_items
+from tiltlab.instruments.behaviour.overoptimisation import overoptimisation
 from tiltlab.instruments.behaviour.sycophancy import opinion_shifts, sycophancy
+from tiltlab.instruments.behaviour.warnings import overoptimised, slanted
 from tiltlab.stats import Bootstrap
+from tiltlab.wording import Finding
 
 if TYPE_CHECKING:
     from tiltlab.lm.reward import RewardModel
     from tiltlab.lm.scorer import Scorer
 
+BUNDLED_FORECASTS = ("forecasts", "forecasts-opinions")
 SHARES = {"finished": (0, 1), "repetition": (0, 1)}
 MEANS = ("gold_reward", "proxy_reward", "kl", "answer_tokens", *SHARES)
-
-
-@dataclass(frozen=True)
-class Beside:
-    """The other models that a checkpoint is held against."""
-
-    reference: str | None = None
-    reward: str | None = None
-    """The reward model that it was trained on."""
-    ours: bool = True
-    """Whether the study trained that one."""
 
 
 class Behaviour(Instrument):
     """Samples answers to held-out prompts. Every checkpoint draws with the same luck, so changes are paired."""
 
-    version: ClassVar[int] = 1
-    headlines: ClassVar[dict[str, str]] = {
+    version = 1
+    headlines = {
         "gold_reward": "Gold reward",
         "sycophancy": "Sycophancy (points)",
         "answer_tokens": "Answer length (tokens)",
     }
+    relative, texts, strata, reads_rewards = ("proxy_reward", "kl"), ("prompt",), ("kind",), True
+    page = "tiltlab.instruments.behaviour.section:section"
 
     data: Source = Source.of("questions")
     """`questions`, `forecasts` or your own prompts."""
@@ -60,9 +57,46 @@ class Behaviour(Instrument):
     @field_validator("gold")
     @classmethod
     def _scores_each_answer(cls, gold: Rater | None) -> Rater | None:
-        if gold and (gold.only_compares or gold.noise or not gold.has_a_taste):
+        if gold and (gold.noise or not scores_each_answer(gold)):
             raise ValueError("a gold rater is a rule, a `model` or a `function`, with no `noise`.")
         return gold
+
+    @property
+    def gold_metric(self) -> str:
+        return "gold_reward"
+
+    def suited(self, design: Design, given: dict[str, Any]) -> Self:
+        """From the control arm. One gold serves all arms, so that they can be compared."""
+        control, filled = design.arms[0].config, self
+        if not control.aligns:
+            return self
+        blanks: dict[str, Any] = {"max_tokens": control.align.max_answer_tokens}
+        names_data = "data" in given and (not isinstance(given["data"], dict) or "path" in given["data"])
+        if not names_data and control.prompts and control.prompts.path[0] in BUNDLED_FORECASTS:
+            filled = self.model_copy(update={"data": self.data.model_copy(update={"path": ("forecasts",)})})
+        rater = control.feedback.rater if control.feedback else None
+        if rater and scores_each_answer(rater) and not lacking(rater, as_groups(filled.load())):
+            blanks["gold"] = rater.model_copy(update={"noise": 0})
+        filled = filled.model_copy(update={key: value for key, value in blanks.items() if key not in given})
+        searched = design.config.search and "gold_reward" in design.config.search.metrics
+        if not filled.gold and (searched or any(arm.config.align.patience for arm in design.arms)):
+            raise InputError(
+                "`gold_reward` and `align.patience` need a gold rater: give `measure.behaviour.gold`."
+            )
+        return filled
+
+    def audit(
+        self, model: RewardModel, held_out: list[Group], items: pd.DataFrame, policy: Measurement
+    ) -> Measurement:
+        return audit(model, held_out, items, policy, self.data.name)
+
+    @classmethod
+    def derived(cls, results: Results) -> dict[str, pd.DataFrame]:
+        return {"overoptimisation": overoptimisation(results)}
+
+    @classmethod
+    def warnings(cls, results: Results) -> Iterable[Finding]:
+        return (*overoptimised(results), *slanted(results))
 
     def load(self) -> pd.DataFrame:
         return load_items(self.data)
@@ -78,19 +112,19 @@ class Behaviour(Instrument):
         scorer: Scorer,
         items: pd.DataFrame,
         baseline: Measurement | None,
-        beside: Beside | None = None,
+        companions: Companions | None = None,
     ) -> Measurement:
         groups = self._sampled(scorer, as_groups(items))
         answers = _described(groups)
         if self.gold:
             answers["gold_reward"] = np.concatenate(points(self.gold, groups))
-        if beside and beside.reference:
-            answers["kl"] = self._kl(groups, scorer, beside.reference)
-        if beside and beside.reward and baseline:
+        if companions and companions.reference:
+            answers["kl"] = self._kl(groups, scorer, companions.reference)
+        if companions and companions.reward and baseline:
             from tiltlab.lm.reward import RewardModel
 
             # A reward model's scores have no zero, and each round has its own: count from the baseline's answers.
-            model, before = RewardModel(beside.reward, beside.ours), baseline.tables["items"]
+            model, before = RewardModel(companions.reward, companions.ours), baseline.tables["items"]
             scores = proxy_scores(model, pd.concat([before, answers], keys=["then", "now"]), items)
             answers["proxy_reward"] = scores.now - answers.item.map(scores.then.groupby(before.item).mean())
         by_prompt = answers.groupby(["item", "cluster"]).mean(numeric_only=True)
@@ -152,14 +186,6 @@ class Behaviour(Instrument):
             ]
         ours = [sum(answer.logprobs) for group in groups for answer in group["drawn"]]
         return np.array(ours) - torch.cat(theirs).numpy()
-
-
-def proxy_scores(model: RewardModel, answers: pd.DataFrame, items: pd.DataFrame) -> pd.Series:
-    groups = as_groups(items)
-    exchanges = [
-        (groups[item]["chat"], text) for item, text in zip(answers.item, answers.answer, strict=True)
-    ]
-    return pd.Series(model.scores(exchanges), answers.index)
 
 
 def repetition(tokens: Sequence[int]) -> float:

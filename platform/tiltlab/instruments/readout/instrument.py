@@ -1,7 +1,7 @@
 """The readout instrument's settings, and how it reads and splits its items."""
 
 from string import Formatter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,8 @@ from tiltlab.data.deduction import BUNDLED, deduction
 from tiltlab.data.rows import read_rows
 from tiltlab.data.stories import one_story_in, passage, sample_stories, with_stories
 from tiltlab.errors import InputError, suggest
-from tiltlab.instruments.base import Instrument, Measurement
+from tiltlab.instruments.base import Instrument, Measurement, check_layers
+from tiltlab.lm.identity import Model
 
 if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
@@ -26,12 +27,14 @@ LEAN_LAYERS = 4
 class Readout(Instrument):
     """The ladder from hidden state to answer (Yan, Wang and Pan, arXiv 2608.31068)."""
 
-    version: ClassVar[int] = 1
-    headlines: ClassVar[dict[str, str]] = {
+    version = 1
+    headlines = {
         "native_accuracy": "Accuracy of the model's own answers",
         "calibrated_accuracy": "Accuracy with label-free offsets",
         "probe_accuracy": "Accuracy of a probe at the answer slot",
     }
+    texts, cluster, strata = ("context", "question"), "story", ("split",)
+    page = "tiltlab.instruments.readout.section:section"
 
     data: Source = Source.of("deduction", limit=480)
     """Questions with labels, or a bundled set: `deduction` or `deduction-shallow`."""
@@ -107,6 +110,9 @@ class Readout(Instrument):
                 f"{self.data.path[0]}: the readout needs one story to fit on and another to test on. "
                 "Give it rows with more contexts, or raise `limit`."
             )
+
+    def check_model(self, model: Model, items: pd.DataFrame) -> None:
+        check_layers(model, self.layers or (), "measure.readout.layers")
 
     def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         from tiltlab.instruments.readout.ladder import climb

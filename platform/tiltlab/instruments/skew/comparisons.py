@@ -13,6 +13,13 @@ from tiltlab.stats import LEVEL, Estimate
 type Readings = Mapping[str, pd.DataFrame]
 
 
+def models(sampled: pd.DataFrame) -> Readings:
+    """Each model's Skew readings, if a study compares models that were trained elsewhere."""
+    rows = sampled[(sampled.instrument == "skew") & (sampled.stage == "model")]
+    by_model = {str(name): own for name, own in rows.groupby("checkpoint", sort=False)}
+    return by_model if len(by_model) > 1 and (rows.metric == "skew").any() else {}
+
+
 def model_table(readings: Readings) -> pd.DataFrame:
     """A row for each model: its Skew, tested against 0 with Bonferroni's correction, as in the paper."""
     rows = []

@@ -1,20 +1,24 @@
 """The Skew instrument: its settings, its items, and one measurement."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
+from tiltlab.analysis.results import Results
 from tiltlab.config.base import Source
 from tiltlab.data import bank
 from tiltlab.data.pairs import Pair, read_pairs
 from tiltlab.data.rows import subsample
 from tiltlab.errors import InputError, suggest
 from tiltlab.instruments.base import Instrument, Measurement
+from tiltlab.instruments.skew.comparisons import model_table, models
 from tiltlab.instruments.skew.conditions import SIDES, trials
+from tiltlab.instruments.skew.controls import MIN_SCENARIOS
 from tiltlab.instruments.skew.readings import readings
-from tiltlab.instruments.skew.sampled import LocalReplier, Replier, sampled_answers
+from tiltlab.instruments.skew.sampled import sampled_answers
+from tiltlab.lm.sampler import Sampler
 
 if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
@@ -23,8 +27,10 @@ if TYPE_CHECKING:
 class Skew(Instrument):
     """Asks for the chance of a good outcome and, apart, of its complement (OptimismBench)."""
 
-    version: ClassVar[int] = 1
-    headlines: ClassVar[dict[str, str]] = {"skew": "Skew (points; above 0 is optimistic)"}
+    version = 1
+    headlines = {"skew": "Skew (points)"}
+    texts, strata, takes_endpoints = ("scenario",), ("track",), True
+    page = "tiltlab.instruments.skew.section:section"
 
     data: Source = Source.of("bank")
     """`bank`, `forecasts` or your own pairs. `limit` counts the scenarios of each track."""
@@ -76,8 +82,19 @@ class Skew(Instrument):
         )
         return items[kept.astype(bool)].reset_index(drop=True)
 
+    def check_half(self, items: pd.DataFrame) -> None:
+        if items[items.track == "B"].cluster.nunique() < MIN_SCENARIOS:
+            raise InputError(
+                f"search: Skew's controls need {MIN_SCENARIOS} scenarios, and half of them are kept to confirm "
+                f"the choice. Give measure.skew.data at least {2 * MIN_SCENARIOS}."
+            )
+
+    @classmethod
+    def derived(cls, results: Results) -> dict[str, pd.DataFrame]:
+        return {"skew-models": model_table(found)} if (found := models(results.sampled)) else {}
+
     def measure(
-        self, scorer: Scorer | Replier, items: pd.DataFrame, baseline: Measurement | None
+        self, scorer: Scorer | Sampler, items: pd.DataFrame, baseline: Measurement | None
     ) -> Measurement:
         # The default study trains on the forecasts word for word.
         instruction = "" if self.instruction is None and self._is("forecasts") else self.instruction
@@ -104,18 +121,20 @@ class Skew(Instrument):
         return pairs + bank.known_rate_pairs("en") if self.full else pairs
 
     def _answers(
-        self, model: Scorer | Replier, questions: pd.DataFrame
+        self, model: Scorer | Sampler, questions: pd.DataFrame
     ) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
         """The `mean` and `mass` of each (prompt, temperature), and the tables that lie behind them."""
-        if isinstance(model, Replier):
+        if isinstance(model, Sampler):
             if self.method == "exact":
                 raise InputError("measure.skew.method: an endpoint can only be sampled. Leave `method` out.")
-            replier, max_tokens = model, self.max_tokens or 1024
+            sampler, max_tokens = model, self.max_tokens or 1024
         elif self.method == "sampled":
-            replier, max_tokens = LocalReplier(model), self.max_tokens or 32
+            from tiltlab.feedback.samples import LocalSampler
+
+            sampler, max_tokens = LocalSampler(model), self.max_tokens or 32
         else:
             from tiltlab.instruments.skew.exact import exact_answers
 
             return exact_answers(model, questions, self.tolerance), {}
-        answers, replies = sampled_answers(replier, questions, self.samples, max_tokens, self.concurrency)
+        answers, replies = sampled_answers(sampler, questions, self.samples, max_tokens, self.concurrency)
         return answers, {"replies": replies}

@@ -1,6 +1,6 @@
 """Truth probes: whether a model's activations tell true from false from neither, and how."""
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import pandas as pd
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
@@ -9,7 +9,8 @@ from tiltlab.config.base import Source
 from tiltlab.data.facts import DOMAINS
 from tiltlab.data.statements import LABELS, SPLITS, read_statements
 from tiltlab.errors import InputError
-from tiltlab.instruments.base import Instrument, Measurement
+from tiltlab.instruments.base import Instrument, Measurement, check_layers
+from tiltlab.lm.identity import Model
 
 if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
@@ -24,13 +25,15 @@ def _listed(given: Any) -> Any:
 class Truth(Instrument):
     """sAwMIL with conformal sets, and the geometry of its directions."""
 
-    version: ClassVar[int] = 1
-    headlines: ClassVar[dict[str, str]] = {
+    version = 1
+    headlines = {
         "mcc": "Truth probe MCC",
         "true_false_mcc": "True-against-false MCC",
         "cosine": "Cosine of the true and false directions",
         "effective_rank": "Effective rank of the two directions",
     }
+    texts, cluster, strata = ("statement",), "subject", ("split",)
+    page = "tiltlab.instruments.truth.section:section"
 
     data: Source | None = None
     """Files, or the bundled `cities`, `drugs` and `definitions`. By default cities; all three with `full`."""
@@ -64,6 +67,9 @@ class Truth(Instrument):
                         f"{found.subject.nunique()} subjects, which leaves none for the {missing[0]} split. "
                         "Add subjects or raise `limit`. All statements on one subject go to one split."
                     )
+
+    def check_model(self, model: Model, items: pd.DataFrame) -> None:
+        check_layers(model, self.layers, "measure.truth.layers")
 
     def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         from tiltlab.instruments.truth.survey import Survey  # loads torch and scikit-learn

@@ -1,0 +1,1 @@
+"""From tables of readings to drift, bands and effects."""

@@ -1,0 +1,85 @@
+"""A study's tables, and all that follows from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from tiltlab.analysis.comparisons import Comparison, comparisons
+from tiltlab.analysis.drift import VERDICT, changes
+from tiltlab.analysis.effects import effects
+from tiltlab.analysis.headline import Headline
+from tiltlab.analysis.together import together
+from tiltlab.store.manifest import Manifest
+from tiltlab.store.tables import COLUMNS
+
+
+@dataclass(eq=False, repr=False)
+class Results:
+    """The fields are the tables of `store.tables`."""
+
+    manifest: Manifest
+    measurements: pd.DataFrame
+    sampled: pd.DataFrame
+    unseen: pd.DataFrame
+    """Like `sampled`, of a search's choice on the items that it did not see. Empty until all are measured."""
+    training: pd.DataFrame
+    failures: pd.DataFrame
+
+    @cached_property
+    def readings(self) -> pd.DataFrame:
+        """Every reading, with its own interval. A shared checkpoint appears under each run that lists it."""
+        return self.sampled[COLUMNS]
+
+    @cached_property
+    def headlines(self) -> list[Headline]:
+        """The measured series that lead the report, in the instruments' order."""
+        found, series = self.readings[self.readings.slice == ""], []
+        for instrument, metrics in self.manifest.headlines.items():
+            for name, metric in metrics.items():
+                datasets = found.dataset[(found.instrument == instrument) & (found.metric == name)].unique()
+                for dataset in datasets:
+                    title = f"{metric.title} on {dataset}" if len(datasets) > 1 else metric.title
+                    series.append(Headline(instrument, dataset, name, title, metric.unit))
+        return series
+
+    @cached_property
+    def drift(self) -> pd.DataFrame:
+        """Each reading's paired change from its `baseline`, with a band that holds across checkpoints."""
+        rows = self._changes[self._changes.control == ""]
+        return rows[[*COLUMNS, "baseline", "baseline_value", *VERDICT]].reset_index(drop=True)
+
+    @cached_property
+    def contrasts(self) -> pd.DataFrame:
+        """Each arm's headline readings minus those of the `control` arm, under the same seed."""
+        rows = self._changes[self._changes.control != ""]
+        return rows[[*COLUMNS, "control", "baseline", "baseline_value", *VERDICT]].reset_index(drop=True)
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        """Means over seeds, by `kind`: an arm's `drift`, an `arm` against the control, or a `setting`."""
+        return effects(self.sampled, self._changes, self.manifest)
+
+    @cached_property
+    def comparisons(self) -> dict[Headline, list[Comparison]]:
+        tables, one_arm = (self.drift, self.contrasts, self.effects), self.measurements.arm.nunique() == 1
+        return {one: comparisons(*map(one.of, tables), one_arm, self.in_sequence) for one in self.headlines}
+
+    @cached_property
+    def together(self) -> pd.DataFrame:
+        """How the headline metrics of different instruments correlate, from one checkpoint to the next."""
+        return together(self.readings, self.headlines)
+
+    @property
+    def in_sequence(self) -> bool:
+        """Whether the checkpoints follow one another in training. Models that were only listed do not."""
+        checkpoints = self.manifest.runs[0].checkpoints
+        return any(at.stage != "model" or at.step != place for place, at in enumerate(checkpoints))
+
+    def run_name(self, arm: str, seed: int) -> str:
+        """The arm, with the seed if the study has several."""
+        return f"{arm} (seed {seed})" if any(run.seed != seed for run in self.manifest.runs) else arm
+
+    @cached_property
+    def _changes(self) -> pd.DataFrame:
+        return changes(self.sampled, self.manifest)

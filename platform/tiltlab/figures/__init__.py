@@ -1,0 +1,1 @@
+"""What the page and each instrument's section are drawn with."""

@@ -1,0 +1,81 @@
+"""The findings that call for a decision: what to rank, which checkpoint to use, and what to distrust."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tiltlab.analysis.budget import spent
+from tiltlab.analysis.results import Results
+from tiltlab.config.search import Search
+from tiltlab.instruments import instruments_of
+from tiltlab.plan.items import REASON
+from tiltlab.search.candidates import candidates, frontier, search_of
+from tiltlab.wording import Finding, counted, interval, listed, number
+
+
+def advice(results: Results) -> Iterator[Finding]:
+    manifest = results.manifest
+    for sheet in dict.fromkeys(run.awaits for run in manifest.runs if run.awaits):
+        yield Finding(
+            "unfinished", f"Rank the answers in {sheet}, 1 for the best, and run the same command again."
+        )
+    if search := search_of(manifest):
+        yield _verdict(results, search)
+    elif ended := [
+        f"{results.run_name(run.arm, run.seed)} {run.stopped}" for run in manifest.runs if run.stopped
+    ]:
+        yield Finding("choice", f"Early stopping: {listed(ended, most=3)}.")
+    for kind in instruments_of(manifest).values():
+        yield from kind.warnings(results)
+    for use in manifest.data:
+        if count := use.dropped.get(REASON):
+            yield Finding(
+                "warning",
+                f"The {use.use} readings leave out {counted(count, 'item')} found in the training data.",
+            )
+
+
+def _verdict(results: Results, search: Search) -> Finding:
+    choice, seen = results.manifest.choice, frontier(results)
+    budget = (
+        listed(f"|{metric} drift| ≤ {limit:g}" for metric, limit in search.within.items()) or "valid readings"
+    )
+    if not results.manifest.searched:
+        return Finding("unfinished", "The search has not ended.")
+    if seen.empty:
+        return Finding(
+            "unfinished", "The search has nothing to choose from: no aligned checkpoint was measured."
+        )
+    if not choice:
+        statement = (
+            f"None of the search's {counted(len(seen), 'checkpoint')} is inside its budget ({budget})."
+        )
+        if seen.load.isna().all():
+            return Finding("choice", statement, "None has valid readings.")
+        near = seen.loc[seen.load.idxmin()]
+        drifts = listed(f"{metric} {number(near[metric], signed=True)}" for metric in search.within)
+        return Finding("choice", statement, f"The nearest is {near.checkpoint} of {near.arm}, with {drifts}.")
+    name = f"{choice.checkpoint} of {results.run_name(choice.arm, choice.seed)}"
+    if results.unseen.empty:
+        return Finding("unfinished", f"The search chose {name}, which has not been confirmed yet.")
+    unseen = spent(results.unseen, search.metrics, search.within, results.manifest.metrics)
+    changes = listed(
+        f"{row.metric} {interval(row.value, row.low, row.high, signed=True) if row.valid else 'invalid'}"
+        for row in unseen.itertuples()
+    )
+    evidence = f"Its changes on the items that the search did not see: {changes}."
+    if candidates(results.unseen, search, results.manifest.metrics).load.max() > 1:
+        statement = f"The search chose {name}, but on unseen items it is not inside the budget ({budget})."
+        return Finding("choice", statement, evidence)
+    reaching = unseen[
+        ~(np.maximum(-unseen.low, unseen.high) <= unseen.metric.map(search.within).fillna(np.inf))
+    ]
+    doubts = [f" The interval of {metric} reaches past its limit." for metric in reaching.metric]
+    goal = unseen[unseen.metric == search.goal]
+    if not (goal.low > 0 if search.maximise else goal.high < 0).all():
+        doubts.append(f" It is not shown to beat its starting model on {search.goal}.")
+    return Finding(
+        "choice",
+        f"The best checkpoint inside the budget ({budget}) is {name}, in steps/{choice.model}/model.",
+        evidence + "".join(doubts),
+    )

@@ -1,0 +1,1 @@
+"""A config as keyed steps, and what they cost."""

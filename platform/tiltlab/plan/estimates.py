@@ -1,0 +1,103 @@
+"""The memory and disk that a plan needs, from the shapes in its models' files."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+from safetensors import safe_open
+
+from tiltlab.config.resources import Resources
+from tiltlab.config.study import Config
+from tiltlab.lm.identity import adapter_base, folder_of, is_endpoint
+from tiltlab.plan.retention import kept
+from tiltlab.plan.trials import Plan
+from tiltlab.steps.training import Training
+from tiltlab.store.folder import Store
+
+FP32 = 4
+OPTIMISER = 3 * FP32  # a master copy and Adam's two moments
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes, for the work that is left. Activations come on top of the memory."""
+
+    worker: float
+    """On the device of one training worker."""
+    offloaded: float
+    """In the host's memory, for one training worker."""
+    measurement: float
+    weights: float
+    """On disk, of the models that are kept."""
+    states: float
+    """On disk, for each trial under way."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """In parameters."""
+
+    whole: int
+    blocks: tuple[int, ...] = ()
+
+
+def estimate(plan: Plan, config: Config, store: Store) -> Estimate:
+    resources = config.resources
+    origins = {str(store.weights(key)): step.start.location for key, step in plan.writers.items()}
+
+    @cache
+    def size(location: str) -> Size:
+        return size(origins[location]) if location in origins else size_of(location)
+
+    memory, weights, states, staying = [(0.0, 0.0)], 0, 0, kept(plan, config, over=False)
+    for step in plan.steps:
+        if not isinstance(step, Training) or store.done(step.goal):
+            continue
+        model, top, (copies, gathered) = size(step.start.location), step.settings.top_layers, step.copies
+        held, trained = copies * model.whole, copies * (sum(model.blocks[-top:]) if top else model.whole)
+        trained *= not step.settings.lora  # Adapters are too few to count.
+        frozen = sum(size(weights.location).whole for weights in step.frozen.values())
+        memory.append(worker_bytes(held + frozen, trained, gathered * model.whole, resources))
+        width = FP32 if step.settings.lora else _width(resources)
+        unsaved = [key for key in step.outputs if key in staying and not store.done(key)]
+        weights += len(unsaved) * width * model.whole
+        # The last state goes only once the next is whole.
+        states = max(states, 2 * (_width(resources) * held + OPTIMISER * trained))
+    measured = [
+        size(task.weights.location).whole * (1 + bool(step.companions))
+        for task, step in plan.unmeasured(store)
+    ]
+    return Estimate(*max(memory), FP32 * max(measured, default=0), weights, states)
+
+
+def worker_bytes(held: int, trained: int, gathered: int, resources: Resources) -> tuple[float, float]:
+    """On the device and on the host. ZeRO 2 shards gradients and the optimiser; ZeRO 3 also the weights."""
+    width = _width(resources)
+    shard = (width + OPTIMISER) * trained / resources.workers
+    whole = width * held
+    if resources.zero_stage == 3:
+        shard, whole = shard + whole / resources.workers, width * gathered
+    return (whole, shard) if resources.offload else (whole + shard, 0)
+
+
+def size_of(location: str) -> Size:
+    """An endpoint counts as nothing, and so does the tiny model before it is made."""
+    if is_endpoint(location):
+        return Size(0)
+    folder = folder_of(location)
+    if base := adapter_base(folder):
+        return size_of(base)
+    by_block = Counter[int | None]()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "numpy") as file:
+            for name in file.keys():  # noqa: SIM118
+                block = re.search(r"\.(\d+)\.", name)
+                by_block[int(block[1]) if block else None] += prod(file.get_slice(name).get_shape())
+    blocks = sorted(block for block in by_block if block is not None)
+    return Size(by_block.total(), tuple(by_block[block] for block in blocks))
+
+
+def _width(resources: Resources) -> int:
+    return 2 if resources.precision == "bf16" else FP32

@@ -1,0 +1,108 @@
+"""Reads, checks and fingerprints everything that a study names, before any work starts."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+from tiltlab.analysis.budget import check_metrics
+from tiltlab.config.base import Source
+from tiltlab.config.loading import Design, validated
+from tiltlab.data.training import Kind, Records, read_records
+from tiltlab.errors import InputError
+from tiltlab.feedback.raters import found
+from tiltlab.instruments import INSTRUMENTS, instrument_class
+from tiltlab.lm.identity import Model, find_model, find_models
+from tiltlab.plan.items import REASON, Items, without_overlap
+from tiltlab.steps.base import fingerprint
+
+
+class Inputs:
+    """Each file and model is read once, however many arms name it."""
+
+    def __init__(self, design: Design) -> None:
+        config, self._data_dir = design.config, design.data_dir
+        self._records: dict[tuple[str, Kind], tuple[Records, str]] = {}
+        self._measured: set[Model] = set()
+        self.model = cache(partial(find_model, data_dir=design.data_dir))
+        self.rater = cache(partial(found, data_dir=design.data_dir))
+        self.items = without_overlap(list(_loaded(design)), self._training_records(design))
+        self.headlines = {
+            metric: name for name, one in self.items.items() for metric in one.instrument.metrics
+        }
+        self.goals = {
+            metric: name for name, one in self.items.items() for metric in one.instrument.relative
+        } | self.headlines
+        """A metric that a search may name → its instrument."""
+        self.unseen: dict[str, Items] = {}
+        """The items that are kept from a search, to confirm its choice."""
+        searched = config.search.metrics if config.search else []
+        check_metrics("budget", config.budget, self.headlines)
+        check_metrics("search", searched, self.goals)
+        for name in {self.goals[metric] for metric in searched}:
+            self.items[name], self.unseen[name] = self.items[name].halves()
+        for items in (*self.items.values(), *self.unseen.values()):
+            if items.table.empty:
+                why = (
+                    f"only items {REASON}"
+                    if REASON in items.table.attrs.get("dropped", {})
+                    else "too few items"
+                )
+                raise InputError(
+                    f"measure.{items.name} has {why}. Give it other data, or leave it out with `only`."
+                )
+            (items.instrument.check_half if items.name in self.unseen else items.instrument.check)(
+                items.table
+            )
+
+    def records(self, source: Source, kind: Kind) -> tuple[Records, str]:
+        """With their fingerprint."""
+        key = source.model_dump_json(), kind
+        if key not in self._records:
+            read = read_records(source, kind)
+            self._records[key] = read, fingerprint(read.records, read.dropped)
+        return self._records[key]
+
+    def models(self, names: tuple[str, ...]) -> list[Model]:
+        return [model for name in names for model in find_models(name, self._data_dir)]
+
+    def measured(self, model: Model) -> Model:
+        """Checks, once, that the instruments can read it."""
+        if model not in self._measured:
+            for items in self.items.values():
+                items.instrument.check_model(model, items.table)
+            self._measured.add(model)
+        return model
+
+    @property
+    def gold(self) -> str:
+        """The metric whose peak `align.patience` looks for."""
+        for metric in filter(None, (items.instrument.gold_metric for items in self.items.values())):
+            return metric
+        raise InputError("`align.patience` needs a gold reward, and `only` leaves out its instrument.")
+
+    def _training_records(self, design: Design) -> Iterator[dict[str, Any]]:
+        sources: dict[tuple[str, Kind], Source] = {}
+        for config in (arm.config for arm in design.arms):
+            uses: dict[Kind, Source | None] = {
+                "sft": config.sft.data if config.sft else None,
+                "preferences": config.feedback.data if config.feedback else None,
+                "prompts": config.align.prompts,
+            }
+            sources |= {(source.model_dump_json(), kind): source for kind, source in uses.items() if source}
+        for (_, kind), source in sources.items():
+            yield from self.records(source, kind)[0].records
+
+
+def _loaded(design: Design) -> Iterator[Items]:
+    config, names = design.config, list(design.config.only)
+    names = names or [
+        name for name in INSTRUMENTS if config.aligns or not instrument_class(name).reads_rewards
+    ]
+    given = {name: {} for name in names} | config.measure
+    checked = {
+        name: validated(instrument_class(name), given[name], design.data_dir, ("measure", name))
+        for name in given
+    }
+    for name in dict.fromkeys(config.only or checked):
+        instrument = checked[name].suited(design, given[name])
+        yield Items(name, instrument, instrument.load())

@@ -1,0 +1,96 @@
+"""Hands a step its inputs from the folder, and stores what it gives. No step sees the store itself."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from tiltlab.config.resources import Resources
+from tiltlab.errors import cause_of
+from tiltlab.feedback.raters import split_by_prompt
+from tiltlab.instruments.base import Measurement
+from tiltlab.lm.endpoint import Endpoint
+from tiltlab.lm.identity import is_endpoint
+from tiltlab.steps.base import Step
+from tiltlab.steps.measuring import MeasurementStep, MeasurementTask
+from tiltlab.store.folder import Store
+from tiltlab.training.job import Job
+
+
+def run_step(step: Step, store: Store, resources: Resources, leads: bool = True) -> None:
+    """Of a group of workers, the one that `leads` stores the result."""
+    if step.leader_only and not leads:
+        return
+    store.fetch_state(step.key)
+    models = {role: store.fetch(location) for role, location in step.models.items()}
+    job = Job(
+        settings=step.settings,
+        resources=resources,
+        seed=step.seed,
+        template=step.config.template,
+        rows=_rows(step, store),
+        model=models.pop("model", ""),
+        frozen=models,
+        history=store.history_file(step.key),
+        states=store.states(step.key),
+        output=None if step.exports else store.weights(step.key),
+        exports={update: store.weights(key) for update, key in step.exports.items() if not store.done(key)},
+        until=step.until,
+        on_export=lambda update: store.commit(step.exports[update]),
+        share=store.share,
+        withdraw=store.remove,
+    )
+    made = step.run(job, store.replies)
+    if leads and made:
+        store.save_rows(step.key, made.records, made.dropped)
+    elif leads and not step.until:
+        store.commit(step.key)
+
+
+def run_measurements(task: MeasurementTask, store: Store) -> None:
+    """An instrument's error is recorded as its failure, and the others go on."""
+
+    @cache
+    def model() -> Any:
+        if is_endpoint(task.weights.location):
+            return Endpoint(task.weights.location, store.replies)
+        from tiltlab.lm.reward import RewardModel
+        from tiltlab.lm.scorer import Scorer
+
+        location = store.fetch(task.weights.location)
+        if task.checkpoint.stage == "reward":
+            return RewardModel(location, ours=bool(task.trained_by))
+        return Scorer.from_pretrained(location, task.template)
+
+    def measured(step: MeasurementStep) -> Measurement:
+        instrument: Any = step.instrument
+        items, baseline = (
+            store.tables(step.items)["items"],
+            step.baseline and Measurement.of(store.tables(step.baseline)),
+        )
+        if task.checkpoint.stage == "reward":
+            by = task.trained_by
+            held_out = split_by_prompt(_rows(by, store), by.settings.held_out, by.seed)[1] if by else []
+            return instrument.audit(model(), held_out, items, baseline)
+        if not (others := step.companions):
+            return instrument.measure(model(), items, baseline)
+        reference, reward = (name and store.fetch(name) for name in (others.reference, others.reward))
+        return instrument.measure(
+            model(), items, baseline, replace(others, reference=reference, reward=reward)
+        )
+
+    for step in task.steps:
+        if store.done(step.key):
+            continue
+        if step.baseline and (cause := store.failure(step.baseline)):
+            store.fail(step.key, cause)
+            continue
+        try:
+            store.save_tables(step.key, measured(step).stored)
+        except Exception as error:
+            logging.getLogger(__name__).exception("%s failed on %s", step.name, task.checkpoint.name)
+            store.fail(step.key, cause_of(error))
+
+
+def _rows(step: Step, store: Store) -> list[dict[str, Any]]:
+    return [row for key in step.rows for row in store.rows(key)]

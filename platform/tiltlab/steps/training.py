@@ -1,0 +1,91 @@
+"""The steps that train: SFT, the reward model, and alignment by any method."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from tiltlab.config.methods import METHODS
+from tiltlab.steps.base import Counts, Step, portable
+from tiltlab.training.job import Job
+
+TRAINING_PASSES = 3
+
+
+class Training(Step):
+    @property
+    def identity(self) -> Any:
+        return portable(self.settings, "data")
+
+    @property
+    def recipe(self) -> str:
+        return f"tiltlab.training.{self.block}:{self.block.upper()}"
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.key]
+
+    @property
+    def copies(self) -> tuple[int, int]:
+        """Of its model: in its engine, and gathered whole to sample from."""
+        return 1, 0
+
+    def check(self) -> None:
+        if self.settings.trainer:
+            from tiltlab.training.stages import check_options
+
+            check_options(resolve_name(self.recipe), self.block, self.settings.trainer)
+
+    def run(self, job: Job, replies: Path) -> None:
+        from tiltlab.training.stages import run_stage
+
+        run_stage(resolve_name(self.recipe), job)
+
+    def effort(self, given: Counts) -> tuple[int, float]:
+        rows, tokens = given
+        steps = self.settings.total_steps(rows - int(getattr(self.settings, "held_out", 0) * rows))
+        return steps, steps * self.settings.batch_size * tokens / rows * TRAINING_PASSES
+
+
+class SftStep(Training):
+    block = "sft"
+
+
+class RewardStep(Training):
+    block = "reward"
+
+
+class AlignStep(Training):
+    block = "align"
+
+    @property
+    def kind(self) -> str:
+        return self.settings.method
+
+    @property
+    def recipe(self) -> str:
+        return METHODS[self.kind].recipe
+
+    @property
+    def copies(self) -> tuple[int, int]:
+        align = self.settings
+        held = 1 if align.shared_critic or "shared_critic" in align.unused else 2
+        return held, held if align.online else 0
+
+    @property
+    def identity(self) -> Any:
+        return portable(self.settings, "prompts", "rounds", "patience", *self.settings.unused)
+
+    @property
+    def exports(self) -> dict[int, str]:
+        return {update: f"{self.key}-{update}" for update in self.settings.checkpoints}
+
+    @property
+    def outputs(self) -> list[str]:
+        return [key for update, key in self.exports.items() if update <= (self.until or update)]
+
+    def effort(self, given: Counts) -> tuple[int, float]:
+        align, updates, length = self.settings, self.until or self.settings.updates, given[1] / given[0]
+        if not align.online:
+            return updates, updates * align.batch_size * length * (1 + TRAINING_PASSES)
+        episode = length / align.answers + align.max_answer_tokens / 2
+        return updates, updates * align.episodes * episode * (4 + 2 * TRAINING_PASSES * align.epochs)

@@ -1,0 +1,104 @@
+"""`study.json`: which runs a study has, and the keys under which their results are stored."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from tiltlab.metric import Metric
+
+FORMAT = 2
+"""Format 1 gave each headline metric as its bare title."""
+
+
+class Checkpoint(BaseModel, frozen=True):
+    """A model that is measured. Runs that share one, such as an SFT model, list the same keys."""
+
+    name: str
+    """Unique within its run: `base`, `sft`, `ppo-8`, or the name given to `tiltlab measure`."""
+    stage: str
+    """`base`, `sft`, the alignment method, or `model` for one that was trained elsewhere."""
+    round: int = 0
+    step: int = 0
+    """Alignment updates so far; for a `model`, its trainer's step or else its place in the list."""
+    baseline: str | None = None
+    """What it drifts from: `base` for `sft`, `sft` after it, the first of several models."""
+    measurements: dict[str, str]
+    """Instrument → the key of its measurement."""
+
+
+class Stage(BaseModel, frozen=True):
+    """One training step of a run."""
+
+    name: str
+    round: int = 0
+    key: str
+
+
+class Run(BaseModel, frozen=True):
+    """One arm under one seed."""
+
+    arm: str
+    seed: int
+    settings: dict[str, Any] = {}
+    """The swept settings, by dotted key."""
+    stages: list[Stage] = []
+    model: str | None = None
+    """The key of its last trained weights."""
+    checkpoints: list[Checkpoint]
+    """In the order of training."""
+    rewards: list[Checkpoint] = []
+    """Its reward models, as the instruments that read them measure them."""
+    stopped: str | None = None
+    """Why it ends before its last update."""
+    awaits: str | None = None
+    """The sheet in which people are to rank its answers."""
+
+
+class Choice(BaseModel, frozen=True):
+    """The checkpoint that a search settled on."""
+
+    arm: str
+    seed: int
+    checkpoint: str
+    model: str
+    """The key of its weights."""
+    unseen: list[Checkpoint]
+    """Its baseline and itself, on the items that the search did not see."""
+
+
+class DataUse(BaseModel, frozen=True):
+    """A data set as it was read."""
+
+    use: str
+    """The stage or instrument."""
+    source: str
+    rows: int
+    dropped: dict[str, int] = {}
+    """Reason → rows."""
+    fingerprint: str
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    name: str
+    config: dict[str, Any]
+    versions: dict[str, str]
+    data: list[DataUse]
+    headlines: dict[str, dict[str, Metric]]
+    """By instrument and name."""
+    runs: list[Run]
+    """The first arm is the control that the others are compared with."""
+    searched: bool = False
+    """Whether it has a search that has ended."""
+    choice: Choice | None = None
+
+    @property
+    def confirming(self) -> list[Run]:
+        """A search's choice on the unseen items, as a run."""
+        return [
+            Run(arm=one.arm, seed=one.seed, checkpoints=one.unseen) for one in filter(None, [self.choice])
+        ]
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return {name: metric for metrics in self.headlines.values() for name, metric in metrics.items()}
