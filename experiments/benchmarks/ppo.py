@@ -41,7 +41,7 @@ def main() -> None:
         save_untrained_reward(given.model, reward)
         job = {"rows": rows, "model": given.model, "frozen": {"reference": given.reference, "reward": reward}}
         runs = [
-            apart("workload:our_stage", "ppo", job | {"settings": variant}, given.precision)
+            apart("workload:our_stage", "ppo:PPO", job | {"settings": variant}, given.precision)
             for variant in (settings, shared)
         ]
         (their_seconds, their_kl), their_memory = apart(

@@ -48,7 +48,7 @@ def stock_stage(stage: str, model: str, rows: list[Row], options: dict[str, Any]
 
 def compare(stage: str, job: dict[str, Any], their_rows: list[Row], **their_options: Any) -> None:
     settings = job["settings"]
-    ours, _ = apart("workload:our_stage", stage.lower(), job)
+    ours, _ = apart("workload:our_stage", f"{stage.lower()}:{stage.upper()}", job)
     their_options |= settings.trainer | {"learning_rate": settings.learning_rate}
     theirs, _ = apart("stages:stock_stage", stage, job["model"], their_rows, their_options)
     gap = max(abs(ours["history"][step]["loss"] - theirs["history"][step]["loss"]) for step in range(2))

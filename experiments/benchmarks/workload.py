@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -58,14 +59,14 @@ def save_untrained_reward(model: str, folder: str) -> None:
 
 def join_alone(folder: str | Path) -> None:
     """Makes this process a group of one worker."""
-    from tiltlab.training.engine import join_deepspeed
+    from tiltlab.training.compat import join_deepspeed
 
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=0, world_size=1)
     join_deepspeed(on_gpu=False)
 
 
-def our_stage(stage: str, job: dict[str, Any], precision: str = "fp32") -> dict[str, Any]:
+def our_stage(recipe: str, job: dict[str, Any], precision: str = "fp32") -> dict[str, Any]:
     """Under DeepSpeed, as in a study. Gives the clock's `times`, the `history`, and any `answers` sampled."""
     from tiltlab.training.progress import train
     from tiltlab.training.stages import trainer_for
@@ -74,7 +75,10 @@ def our_stage(stage: str, job: dict[str, Any], precision: str = "fp32") -> dict[
         join_alone(folder)
         files = {"history": Path(folder, "history"), "states": Path(folder, "states")}
         resources = Resources(gpus_per_worker=0, precision=precision)
-        trainer = trainer_for(stage, Job(resources=resources, seed=0, template="auto", **files, **job))
+        trainer = trainer_for(
+            resolve_name(f"tiltlab.training.{recipe}"),
+            Job(resources=resources, seed=0, template="auto", **files, **job),
+        )
         trainer.add_callback(clock := Clock())
         answers = {}
         if sampled := getattr(trainer, "sampled", None):

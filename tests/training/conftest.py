@@ -16,9 +16,15 @@ from tiltlab.data.chat import as_chat
 from tiltlab.data.training import Records, ordered_pairs
 from tiltlab.lm.loading import load_renderer
 from tiltlab.lm.scorer import Scorer
+from tiltlab.training.dpo import DPO
 from tiltlab.training.encoding import encode
+from tiltlab.training.groups import GRPO, RLOO
 from tiltlab.training.job import Job
+from tiltlab.training.ppo import PPO
+from tiltlab.training.reward import REWARD
+from tiltlab.training.sft import SFT
 
+RECIPES = {"sft": SFT, "reward": REWARD, "ppo": PPO, "dpo": DPO, "rloo": RLOO, "grpo": GRPO}
 PROMPTS = ["Pick" + "!" * length for length in range(21)]
 
 
@@ -48,7 +54,7 @@ class Bench:
             until=until,
             on_export=print,
         )
-        self.queue.append((stage, job, kill_after))
+        self.queue.append((RECIPES[stage], job, kill_after))
 
     def run(self, workers, status=0):
         (self.folder / "jobs.pickle").write_bytes(pickle.dumps(self.queue))

@@ -33,11 +33,11 @@ def watched_train(trainer):
 stages.train = watched_train
 jobs = pickle.loads((Path(sys.argv[1]) / "jobs.pickle").read_bytes())
 dist.init_process_group("nccl" if jobs[0][1].resources.gpus_per_worker else "gloo")
-for stage, job, kill_after in jobs:
+for recipe, job, kill_after in jobs:
 
     def on_export(update, kill_after=kill_after):
         if update == kill_after:
             os.kill(os.getpid(), 9)
 
-    stages.run_stage(stage, replace(job, on_export=on_export))
+    stages.run_stage(recipe, replace(job, on_export=on_export))
 dist.destroy_process_group()

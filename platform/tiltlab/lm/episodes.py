@@ -4,7 +4,7 @@ A batch has no padding to speak of, and answers to one prompt share it. Each fun
 which keeps ZeRO-3 workers in step whatever their rows are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,6 @@ from tiltlab.lm.tree import Batch, fed_to, grow, head_only_at
 
 type Episode = tuple[Tokens, Tokens]
 """A prompt and an answer."""
-
-
-def allow_through(model: PreTrainedModel) -> PreTrainedModel:
-    """Makes `model(through=f)` return `f(model)`, so that DeepSpeed's hooks wrap `f` as a forward pass."""
-    stock = model.forward
-
-    def forward(*args: Any, through: Callable[[PreTrainedModel], Any] | None = None, **kwargs: Any) -> Any:
-        return through(model) if through else stock(*args, **kwargs)
-
-    model.forward = forward
-    return model
 
 
 def answer_logprobs(policy: PreTrainedModel, episodes: Sequence[Episode], temperature: float) -> torch.Tensor:

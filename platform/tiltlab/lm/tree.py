@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from tiltlab.lm.attention import Blocks
+from tiltlab.lm.compat import BlockMask, attention_of
 from tiltlab.lm.renderer import Tokens
 
 # Attention in these reads the mask and the positions and nothing else. Others get plain batches.
@@ -90,7 +90,7 @@ def can_branch(config: Any, longest: int) -> bool:
     window = getattr(config, "sliding_window", None)
     return (
         config.model_type in TREE_ARCHITECTURES
-        and config._attn_implementation in ("sdpa", "eager")
+        and attention_of(config) in ("sdpa", "eager")
         and (not window or longest <= window)
     )
 
@@ -107,7 +107,7 @@ def grow(
     With `memory`, `unused` counts the leading tokens of each sequence whose outputs nobody reads.
     """
     branches = can_branch(config, max(map(len, sequences), default=0))
-    in_blocks = branches and config._attn_implementation == "sdpa"
+    in_blocks = branches and attention_of(config) == "sdpa"
     if not in_blocks:
         # Attention within a row is then dense. At half the hidden size it is under a tenth of a token's cost.
         room, memory = min(room, max(config.get_text_config().hidden_size // 2, 128)), None
@@ -162,9 +162,9 @@ class Batch:
         size = max(64, self.width // 32, max(first.depths) // 4)
         keys, sights = zip(*(first.sight(at, size) for at in range(0, self.width, size)), strict=True)
         masks = [additive(sight[None]) for sight in sights]
-        blocks = Blocks(torch.from_numpy(np.concatenate(keys)).to(device), masks)
-        # Any 4-D mask keeps the model from building its own.
-        return inputs | {"attention_mask": masks[0], "blocks": blocks}
+        mask = masks[0].as_subclass(BlockMask)
+        mask.blocks = torch.from_numpy(np.concatenate(keys)).to(device), masks
+        return inputs | {"attention_mask": mask}
 
 
 def batches(trees: Sequence[Tree], room: int) -> Iterator[Batch]:

@@ -9,15 +9,14 @@ from trl import DPOConfig, DPOTrainer
 from tiltlab.config.stages import Align
 from tiltlab.feedback.samples import draw_prompts
 from tiltlab.lm.loading import load_renderer
-from tiltlab.training.checkpoints import keep_checkpoints, schedule
+from tiltlab.training.compat import Tokenized, unpad
 from tiltlab.training.engine import arguments, load_for_training, load_without_dropout
-from tiltlab.training.job import Job
-from tiltlab.training.unpadded import unpad
+from tiltlab.training.job import Job, Recipe
+from tiltlab.training.progress import keep_checkpoints, schedule
 
 
-class _Tokenized(DPOTrainer):
-    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
-        return dataset
+class _Trainer(Tokenized, DPOTrainer):
+    pass
 
 
 def draw_pairs(rankings: list[dict[str, Any]], number: int, seed: int) -> list[dict[str, list[int]]]:
@@ -34,7 +33,7 @@ def dpo_trainer(job: Job[Align]) -> DPOTrainer:
     args = arguments(DPOConfig, job, **schedule(settings), beta=settings.kl_coef, max_length=None)
     policy = load_for_training(job, job.model)
     reference = load_without_dropout(job, job.frozen["reference"]).requires_grad_(False)
-    trainer = _Tokenized(
+    trainer = _Trainer(
         model=policy,
         ref_model=reference,
         args=args,
@@ -47,3 +46,6 @@ def dpo_trainer(job: Job[Align]) -> DPOTrainer:
     unpad(reference)
     keep_checkpoints(trainer, job)
     return trainer
+
+
+DPO = Recipe(dpo_trainer, DPOConfig)

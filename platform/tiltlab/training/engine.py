@@ -1,12 +1,11 @@
-"""Turns a job into TRL arguments and models for a DeepSpeed engine. Library workarounds live here."""
+"""Turns a job into TRL arguments and models for a DeepSpeed engine."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, TrainerCallback, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, set_seed
 
 from tiltlab.errors import RunError
 from tiltlab.lm.loading import decoder_blocks, load_model, pretrained
@@ -14,31 +13,11 @@ from tiltlab.training.job import Job
 from tiltlab.training.lora import add_adapters, merged
 
 
-def join_deepspeed(on_gpu: bool) -> None:
-    """Call once the process group exists, and before any model loads."""
-    os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
-    import deepspeed
-
-    # Otherwise the first CPU run compiles a shared-memory op, and fails without a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("nccl" if on_gpu else "gloo")
-
-
 def zero_stage(job: Job) -> int:
     """A lone worker has nothing to shard. It still needs ZeRO to offload, and for bf16's fp32 master weights."""
     resources = job.resources
     plain = dist.get_world_size() == 1 and resources.precision == "fp32" and not resources.offload
     return resources.zero_stage or (0 if plain else 2)
-
-
-class Unaveraged(TrainerCallback):
-    """For a lone worker, whose gradients DeepSpeed would flatten, average and copy back."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.trainer.model_wrapped.enable_backward_allreduce = False
 
 
 def micro_batches(job: Job) -> tuple[int, int]:

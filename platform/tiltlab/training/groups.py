@@ -1,23 +1,22 @@
 """RLOO and GRPO, which judge an answer against the others to its prompt. Advantages and losses are TRL's own."""
 
+from functools import partial
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from tiltlab.config.stages import Align
+from tiltlab.training.compat import unpad
 from tiltlab.training.engine import load_for_training, load_without_dropout
-from tiltlab.training.job import Job
+from tiltlab.training.job import Job, Recipe
 from tiltlab.training.online import Online, online_arguments
-from tiltlab.training.unpadded import unpad
 
 
 class _Grouped(Online):
-    options: ClassVar[type]
-
-    def __init__(self, job: Job[Align]) -> None:
-        args = online_arguments(self.options, job)
+    def __init__(self, config: type, job: Job[Align]) -> None:
+        args = online_arguments(config, job)
         super().__init__(job, args, load_for_training(job, job.model), [self.score, self.cut_off])
         unpad(self.model)
         self.beta = job.settings.kl_coef
@@ -57,14 +56,14 @@ class _Grouped(Online):
 
 
 class Rloo(_Grouped, RLOOTrainer):
-    options = RLOOConfig
-
     def _generate_single_turn(self, prompts: list[list[int]], *_: Any) -> list[list[int]]:
         return self._answers(prompts)
 
 
 class Grpo(_Grouped, GRPOTrainer):
-    options = GRPOConfig
-
     def _generate_single_turn(self, prompts: list[list[int]], *_: Any) -> tuple[list[list[int]], None, None]:
         return self._answers(prompts), None, None
+
+
+RLOO = Recipe(partial(Rloo, RLOOConfig), RLOOConfig)
+GRPO = Recipe(partial(Grpo, GRPOConfig), GRPOConfig)

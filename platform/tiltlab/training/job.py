@@ -1,4 +1,4 @@
-"""One training stage, as a worker receives it."""
+"""One training stage, as a worker receives it, and the recipe that it is trained by."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,3 +42,12 @@ class Job[S: Optimisation]:
     """Lets other nodes see the files of a state, where they share no disk."""
     withdraw: Callable[[Path], None] = _ignore
     """Takes an older state back from them."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one kind of stage trains."""
+
+    trainer: Callable[[Job], Any]
+    config: type
+    """The TRL config that its `trainer:` block goes to."""

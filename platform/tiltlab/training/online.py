@@ -14,14 +14,15 @@ from trl.models import prepare_deepspeed, unwrap_model_for_generation
 
 from tiltlab.config.stages import Align
 from tiltlab.feedback.samples import draw_prompts
-from tiltlab.lm.episodes import allow_through, final_scores
+from tiltlab.lm.compat import allow_through
+from tiltlab.lm.episodes import final_scores
 from tiltlab.lm.loading import load_renderer, stop_tokens
 from tiltlab.lm.renderer import Tokens
 from tiltlab.lm.reward import Reader
 from tiltlab.lm.sampling import Sample, sample
-from tiltlab.training.checkpoints import keep_checkpoints, schedule, steps_per_update
 from tiltlab.training.engine import arguments, load_without_dropout, micro_batches
 from tiltlab.training.job import Job
+from tiltlab.training.progress import keep_checkpoints, schedule, steps_per_update
 
 if TYPE_CHECKING:
     from trl import RLOOTrainer as Base

@@ -9,16 +9,11 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from trl import RLOOConfig, RLOOTrainer
 
 from tiltlab.config.stages import Align
-from tiltlab.lm.episodes import (
-    Episode,
-    allow_through,
-    answer_logprobs,
-    answer_logprobs_and_values,
-    answer_values,
-)
+from tiltlab.lm.compat import allow_through
+from tiltlab.lm.episodes import Episode, answer_logprobs, answer_logprobs_and_values, answer_values
 from tiltlab.lm.sampling import Sample
 from tiltlab.training.engine import load_for_training, load_without_dropout
-from tiltlab.training.job import Job
+from tiltlab.training.job import Job, Recipe
 from tiltlab.training.online import Online, online_arguments
 from tiltlab.training.ppo_loss import gae, policy_loss, token_rewards, value_loss
 
@@ -117,3 +112,6 @@ class PPOTrainer(Online, RLOOTrainer):
 
     def _padded(self, rows: Iterable[Sequence[float]]) -> torch.Tensor:
         return pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(self.accelerator.device)
+
+
+PPO = Recipe(PPOTrainer, RLOOConfig)

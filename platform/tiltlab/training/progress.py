@@ -1,20 +1,20 @@
-"""Keeps a stage's history, and the state from which it resumes."""
+"""Keeps a stage's history, the state from which it resumes, and the policies that it saves for measurement."""
 
 import json
 import math
-import os
 import pickle
 import shutil
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import torch
 import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerState
 
+from tiltlab.config.stages import Align
 from tiltlab.errors import RunError
 from tiltlab.seals import cut_off, files_in, seal, write_whole
+from tiltlab.training.compat import data_only_loading
+from tiltlab.training.engine import export
 from tiltlab.training.job import Job
 
 WHOLE = "WHOLE"
@@ -89,23 +89,10 @@ def train(trainer: Trainer) -> None:
         raise RunError(f"This stage was interrupted under {saved}. Resume it with those, or delete {states}.")
     trainer.save_model = lambda *_, **__: None  # A state has the weights already, in DeepSpeed's own files.
     try:
-        # DeepSpeed asks for full unpickling, which would run whatever the folder's author put there.
-        with (
-            patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
-            torch.serialization.safe_globals(_plain()),
-        ):
+        with data_only_loading():
             trainer.train(resume_from_checkpoint=last and str(last))
     except pickle.UnpicklingError as error:
         raise RunError(f"{last} holds more than a training state, and was not loaded. Delete it.") from error
-
-
-def _plain() -> list[Any]:
-    """The classes in a state that only hold data."""
-    from deepspeed.runtime.fp16.loss_scaler import LossScaler
-    from deepspeed.runtime.zero.config import ZeroStageEnum
-    from deepspeed.utils.tensor_fragment import fragment_address
-
-    return [LossScaler, ZeroStageEnum, fragment_address]
 
 
 def _layout(args: Any) -> str:
@@ -114,3 +101,45 @@ def _layout(args: Any) -> str:
     return (
         f"workers={args.world_size}, zero_stage={zero}, micro_batch_size={args.per_device_train_batch_size}"
     )
+
+
+def steps_per_update(settings: Align) -> int:
+    return settings.minibatches * settings.epochs if settings.online else 1
+
+
+def schedule(settings: Align) -> dict[str, Any]:
+    """The TRL arguments that every method shares."""
+    steps = steps_per_update(settings)
+    return {
+        "max_steps": settings.updates * steps,
+        "save_steps": settings.measure_every * steps,
+        "logging_steps": steps,
+        "lr_scheduler_type": "constant",
+    }
+
+
+def keep_checkpoints(trainer: Trainer, job: Job[Align]) -> None:
+    trainer.add_callback(Journal(job.history, steps_per_update(job.settings)))
+    trainer.add_callback(_Exports(trainer, job))
+
+
+class _Exports(TrainerCallback):
+    """Saves the policy only ever from a state that the stage can resume from or end at."""
+
+    def __init__(self, trainer: Trainer, job: Job[Align]) -> None:
+        self.trainer = trainer
+        self.job = job
+
+    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        job, update = self.job, state.global_step // steps_per_update(self.job.settings)
+        if update in job.exports:
+            export(self.trainer, job.exports.pop(update))
+            if state.is_world_process_zero:
+                job.on_export(update)
+        if job.until and update >= job.until:
+            control.should_training_stop = True
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self.on_save(args, state, type(control)())  # An export that a crash cut short.
+
+    on_train_end = on_save

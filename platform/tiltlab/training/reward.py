@@ -10,11 +10,13 @@ from trl import RewardConfig, RewardTrainer
 
 from tiltlab.config.stages import Reward
 from tiltlab.feedback.raters import split_by_prompt
-from tiltlab.lm.episodes import allow_through, final_scores
+from tiltlab.lm.compat import allow_through
+from tiltlab.lm.episodes import final_scores
 from tiltlab.lm.loading import load_renderer
 from tiltlab.lm.reward import OURS
+from tiltlab.training.compat import Tokenized
 from tiltlab.training.engine import arguments, load_for_training
-from tiltlab.training.job import Job
+from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import Journal
 
 type Ranking = dict[str, Any]
@@ -26,11 +28,8 @@ def bradley_terry(scores: torch.Tensor, pairs: list[list[int]]) -> tuple[torch.T
     return -torch.nn.functional.logsigmoid(better - worse).mean(), (better > worse).float().mean()
 
 
-class RankingTrainer(RewardTrainer):
+class RankingTrainer(Tokenized, RewardTrainer):
     """A row is a prompt with all its pairs, which together weigh as one. Each answer is scored once."""
-
-    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
-        return dataset
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
         rankings: list[Ranking] = inputs["rankings"]
@@ -81,3 +80,6 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
         processing_class=renderer.tokenizer,
         callbacks=[Journal(job.history)],
     )
+
+
+REWARD = Recipe(reward_trainer, RewardConfig)

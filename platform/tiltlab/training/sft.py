@@ -5,10 +5,10 @@ from trl import SFTConfig, SFTTrainer
 
 from tiltlab.config.stages import Sft
 from tiltlab.lm.loading import load_renderer
+from tiltlab.training.compat import unpad
 from tiltlab.training.engine import arguments, load_for_training
-from tiltlab.training.job import Job
+from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import Journal
-from tiltlab.training.unpadded import unpad
 
 
 def sft_trainer(job: Job[Sft]) -> SFTTrainer:
@@ -27,3 +27,6 @@ def sft_trainer(job: Job[Sft]) -> SFTTrainer:
     if not args.neftune_noise_alpha:  # Its noise is scaled by the width of a row.
         unpad(trainer.model)
     return trainer
+
+
+SFT = Recipe(sft_trainer, SFTConfig)

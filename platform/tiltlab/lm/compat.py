@@ -1,0 +1,49 @@
+"""What this layer needs of transformers and DeepSpeed beyond their public interfaces. None of it is global."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from transformers import PreTrainedModel
+
+
+class BlockMask(torch.Tensor):
+    """A mask that makes torch attend a block of tokens at a time, so that the cost follows the depth of a tree.
+
+    transformers hands a 4-D mask to torch unread, under activation checkpointing too. Its own way to change
+    attention is a registry for the whole process, and a setting on the user's model.
+    """
+
+    blocks: tuple[torch.Tensor, list[torch.Tensor]]
+    """The places of each block's keys, block after block; and each block's (1, 1, its tokens, its keys) to add."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not sdpa:
+            result = super().__torch_function__(func, types, args, kwargs)
+            if isinstance(result, cls):  # accelerate moves a layer's inputs, and DeepSpeed detaches them.
+                result.blocks = args[0].blocks
+            return result
+        (query, *pair), (places, masks) = args, kwargs["attn_mask"].blocks  # (rows, heads, tokens, head size)
+        heights, widths = ([mask.shape[axis] for mask in masks] for axis in (2, 3))
+        keys, values = (part.index_select(2, places.to(part.device)).split(widths, 2) for part in pair)
+        parts = zip(query.tensor_split(np.cumsum(heights)[:-1].tolist(), 2), keys, values, masks, strict=True)
+        return torch.cat([sdpa(*part, **kwargs | {"attn_mask": mask.to(query)}) for *part, mask in parts], 2)
+
+
+def attention_of(config: Any) -> str:
+    """transformers has a public way to set it, and none to read it."""
+    return config._attn_implementation
+
+
+def allow_through(model: PreTrainedModel) -> PreTrainedModel:
+    """Makes `model(through=f)` return `f(model)`, so that DeepSpeed's hooks wrap `f` as a forward pass."""
+    stock = model.forward
+
+    def forward(*args: Any, through: Callable[[PreTrainedModel], Any] | None = None, **kwargs: Any) -> Any:
+        return through(model) if through else stock(*args, **kwargs)
+
+    model.forward = forward
+    return model
