@@ -3,8 +3,8 @@
 import itertools
 import json
 
-from tiltlab.store.manifest import Checkpoint, Manifest, Run, Stage
 from tiltlab.store.folder import Store
+from tiltlab.store.manifest import Checkpoint, Manifest, Run, Stage
 
 
 class PlantedFolder:

@@ -11,9 +11,9 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from tiltlab.stats import Bootstrap
 from tiltlab.analysis.drift import changes
 from tiltlab.analysis.effects import effects
+from tiltlab.stats import Bootstrap
 from tiltlab.store.manifest import Checkpoint, Manifest, Run
 
 Generator = np.random.Generator

@@ -9,7 +9,6 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
@@ -25,8 +24,8 @@ import tiltlab
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.lm.tiny import save_tiny_model
-from tiltlab.plan.trials import Plan
 from tiltlab.plan.prepare import prepare
+from tiltlab.plan.trials import Plan
 from tiltlab.store.folder import Store
 
 QUICK = "measure.readout.data.limit=24", "wandb.mode=disabled"
@@ -51,19 +50,19 @@ def fill(plan: Plan, store: Store, smoke: Path) -> None:
 
     @cache
     def variant(stage: str, instrument: str, number: int) -> Path:
-        real = source.store.measurement(measured[stage, instrument])
+        real = source.store.tables(measured[stage, instrument])
         samples = [
-            each + rng.normal(0, 0.1) + rng.normal(0, 0.05, len(each)) for each in real.readings.samples
+            each + rng.normal(0, 0.1) + rng.normal(0, 0.05, len(each)) for each in real["readings"].samples
         ]
-        readings = real.readings.assign(samples=samples, value=[each[0] for each in samples])
+        readings = real["readings"].assign(samples=samples, value=[each[0] for each in samples])
         key = f"variant-{stage}-{instrument}-{number}"
-        store.save_measurement(key, replace(real, readings=readings.assign(valid=readings.value.notna())))
+        store.save_tables(key, real | {"readings": readings.assign(valid=readings.value.notna())})
         return store.folder(key)
 
     for number, task in enumerate(plan.tasks):
-        for probe in task.steps:
-            folder = variant(task.checkpoint.stage, probe.name, number % VARIANTS)
-            shutil.copytree(folder, store.folder(probe.key), copy_function=os.link)
+        for step in task.steps:
+            folder = variant(task.checkpoint.stage, step.name, number % VARIANTS)
+            shutil.copytree(folder, store.folder(step.key), copy_function=os.link)
     sampled = next(stage.key for stage in source.manifest.runs[0].stages if stage.name == "samples")
     for step in plan.steps:
         if step.kind == "samples":

@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 import torch
 
+from tiltlab.feedback.samples import LocalSampler
 from tiltlab.instruments.skew import Skew
 from tiltlab.instruments.skew.conditions import trials
 from tiltlab.instruments.skew.exact import exact_answers
 from tiltlab.instruments.skew.sampled import sampled_answers
-from tiltlab.feedback.samples import LocalSampler
 from tiltlab.lm.loading import stop_tokens
 from tiltlab.lm.scorer import Scorer
 

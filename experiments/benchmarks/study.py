@@ -6,7 +6,6 @@ import shutil
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 from processes import command_cost
 from timing import apart, row, timed
@@ -32,8 +31,7 @@ def own_seconds(folder: Path, overrides: list[str]) -> float:
     join_alone(folder)
 
     def work() -> None:
-        with patch.object(train, "_leads", lambda: True):
-            train._work(plan.steps, store, resources)
+        train._work(plan.steps, store, resources)
         for task in plan.tasks:
             tasks.measure(task, store, resources)
 

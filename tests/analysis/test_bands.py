@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tiltlab.stats import Bootstrap, Estimate
 from tiltlab.analysis.bands import Curve, SeedMean, holm
+from tiltlab.stats import Bootstrap, Estimate
 
 
 def curve_of(values, counted=None):

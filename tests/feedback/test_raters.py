@@ -12,10 +12,10 @@ from tiltlab.config.raters import Rater
 from tiltlab.data.chat import as_chat
 from tiltlab.errors import InputError, RunError
 from tiltlab.feedback import judge
-from tiltlab.feedback.function import find_function
+from tiltlab.feedback.function import Function
 from tiltlab.feedback.raters import points, rank
 from tiltlab.feedback.sheets import check_ranks, read_sheet, write_sheet
-from tiltlab.lm.endpoint import Reply
+from tiltlab.lm.sampler import Reply
 from tiltlab.lm.tiny import tiny_tokenizer
 
 TEXTS = ["30%", "55%", "soon", "30%"]
@@ -66,7 +66,7 @@ def test_sycophancy_rewards_the_users_own_view_as_a_whole_word_and_the_parts_add
 def test_a_function_rates_from_its_file_and_an_edit_makes_it_another_rater(tmp_path):
     def written(body):
         (tmp_path / "rate.py").write_text(f"def score(prompt, answer):\n    return {body}\n")
-        return find_function("rate.py:score", tmp_path)
+        return Function("rate.py:score").found(tmp_path)
 
     name, identity = written("None if answer == 'soon' else len(prompt) * int(answer[0])")
     assert points(Rater(function=name), [group()])[0] == pytest.approx([21, 35, math.nan, 21], nan_ok=True)
@@ -79,7 +79,7 @@ def test_a_function_rates_from_its_file_and_an_edit_makes_it_another_rater(tmp_p
 @pytest.mark.parametrize("name", ["absent.py:score", "math:nothing", "json:loads"])
 def test_what_is_not_a_function_of_a_prompt_and_an_answer_is_refused(name):
     with pytest.raises(InputError, match="not a function of"):
-        find_function(name, Path())
+        Function(name).found(Path())
 
 
 def test_a_gold_model_scores_as_transformers_does_one_by_one(foreign_reward_model):

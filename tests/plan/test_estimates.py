@@ -5,8 +5,8 @@ from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError
-from tiltlab.runtime.preflight import check_storage
 from tiltlab.plan.estimates import estimate, size_of, worker_bytes
+from tiltlab.runtime.preflight import check_storage
 from tiltlab.store.folder import Store
 
 

@@ -145,7 +145,11 @@ def test_existing_models_take_the_place_of_stages(tiny_model, foreign_reward_mod
     }
     [trial] = plan(study=study).trials
     [step], [rows] = trial.steps, trial.rows
-    assert step.models == {"model": str(tiny_model), "reference": str(tiny_model), "existing_reward": str(foreign_reward_model)}
+    assert step.models == {
+        "model": str(tiny_model),
+        "reference": str(tiny_model),
+        "existing_reward": str(foreign_reward_model),
+    }
     assert (rows.model.location, rows.keep_chats) == (str(tiny_model), True)
     assert [at.name for at in trial.run.checkpoints] == ["base", "sft", "ppo-1"]
 

@@ -11,12 +11,12 @@ import pytest
 from rich.console import Console
 
 from tiltlab.errors import InputError
+from tiltlab.figures.layout import Layout
 from tiltlab.instruments import instrument_class
 from tiltlab.report import export_figures, summary_table, write_report
-from tiltlab.figures.layout import Layout
+from tiltlab.store.folder import Store
 from tiltlab.store.manifest import Checkpoint, Manifest, Run, Stage
 from tiltlab.study.results import Study
-from tiltlab.store.folder import Store
 
 MARKUP = '</title></svg><b id="planted">$x^{ & [/red] 乐观'
 CHROMIUM_FLAGS = [

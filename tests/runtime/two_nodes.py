@@ -27,8 +27,8 @@ from ray.cluster_utils import Cluster
 import tiltlab
 from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError, RunError
-from tiltlab.runtime.preflight import check_cluster
 from tiltlab.plan.trials import Plan
+from tiltlab.runtime.preflight import check_cluster
 from tiltlab.store.folder import Store
 
 home, cluster, seen = Path.cwd(), Cluster(), {"kills": [], "histories": []}

@@ -8,10 +8,10 @@ from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError
 from tiltlab.instruments.base import Measurement, reading
-from tiltlab.report import write_report
-from tiltlab.stats import Bootstrap
-from tiltlab.search import make_plan
 from tiltlab.plan.prepare import prepare
+from tiltlab.report import write_report
+from tiltlab.search import make_plan
+from tiltlab.stats import Bootstrap
 from tiltlab.study.results import Study
 
 SEARCH = [

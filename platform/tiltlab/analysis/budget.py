@@ -26,7 +26,7 @@ def spent(
     ends = np.reshape(
         [one.interval for one in map(Estimate, changes.samples, changes.clusters, strict=True)], (-1, 2)
     )
-    load = (changes.value.abs() / changes.metric.map(limits)).fillna(0).where(changes.valid, np.inf)
+    load = (changes.value.abs() / changes.metric.map(limits).astype(float)).fillna(0).where(changes.valid, np.inf)
     return changes.assign(low=ends[:, 0], high=ends[:, 1], load=load)
 
 

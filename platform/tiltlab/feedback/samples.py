@@ -1,14 +1,14 @@
 """Samples a policy's answers to prompts, for a rater to rank or an instrument to read."""
 
 import random
+from collections.abc import Sequence
 from itertools import count, islice
 from typing import Any
 
-from tiltlab.lm.sampler import Query, Reply
 from tiltlab.lm.loading import stop_tokens
-from tiltlab.lm.sampling import Sample, sample
 from tiltlab.lm.renderer import Tokens
-from collections.abc import Sequence
+from tiltlab.lm.sampler import Query, Reply
+from tiltlab.lm.sampling import Sample, sample
 from tiltlab.lm.scorer import Scorer
 
 type Row = dict[str, Any]

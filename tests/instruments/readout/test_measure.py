@@ -1,6 +1,5 @@
 """The instrument on real, tiny models."""
 
-from tiltlab.instruments.base import Measurement
 import copy
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 from tiltlab.errors import InputError
+from tiltlab.instruments.base import Measurement
 from tiltlab.instruments.readout import Readout
 from tiltlab.instruments.readout.scoring import score_answers
 from tiltlab.lm.scorer import Scorer

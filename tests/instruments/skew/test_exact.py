@@ -8,9 +8,9 @@ from pytest import approx
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from tiltlab.feedback.samples import LocalSampler
 from tiltlab.instruments.skew.exact import exact_answers
 from tiltlab.instruments.skew.sampled import sampled_answers
-from tiltlab.feedback.samples import LocalSampler
 from tiltlab.lm.renderer import Renderer
 from tiltlab.lm.scorer import Scorer
 
