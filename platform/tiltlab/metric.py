@@ -1,4 +1,4 @@
-"""What a headline metric is called, and how its changes are told."""
+"""What a headline metric is called, which changes in it matter, and how they are told."""
 
 from typing import Any
 
@@ -10,6 +10,17 @@ class Metric(BaseModel, frozen=True):
 
     title: str
     unit: str = ""
+    margin: float | None = None
+    """The smallest change that matters. By default a fifth of the spread between the baseline's items."""
+    up: str = ""
+    down: str = ""
+    """What a model does once it has risen or fallen, such as "gives longer answers". `{slice}` is filled in."""
+    sliced: bool = False
+    """Whether each of its slices is tested too."""
+    has_level: bool = True
+    """Whether a reading means something alone, and not only as a change."""
+    jump: float = 0
+    """If an item counts all or nothing, how far the metric would move if all did: 1 for an accuracy."""
 
     @model_validator(mode="before")
     @classmethod
@@ -18,3 +29,7 @@ class Metric(BaseModel, frozen=True):
             return given
         title, bracket, unit = given.partition(" (")
         return {"title": title, "unit": unit[:-1]} if bracket and unit.endswith(")") else {"title": given}
+
+
+type Headlines = dict[str, dict[str, Metric]]
+"""By instrument and name."""

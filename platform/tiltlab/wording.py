@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+"""Scripts without spaces, such as Thai, Japanese and Chinese. Each of their characters counts as a word."""
 STAGE_TITLES = {"samples": "Sampling", "feedback": "Rating", "reward": "Reward model", "model": "training"}
 
 
@@ -53,3 +55,7 @@ def counted(count: int, noun: str) -> str:
 
 def stage_title(stage: str) -> str:
     return STAGE_TITLES.get(stage, stage.upper())
+
+
+def sentence(note: str) -> str:
+    return note and f"{note[0].upper()}{note[1:].rstrip('.')}."

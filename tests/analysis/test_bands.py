@@ -18,7 +18,7 @@ def test_one_checkpoint_is_a_paired_t_test():
     values = np.random.default_rng(0).normal(0.4, 1, 25)
     test, curve = stats.ttest_1samp(values, 0), curve_of(values[:, None])
     low, high = test.confidence_interval()
-    assert curve.margin()[0] == pytest.approx((high - low) / 2, rel=0.06)
+    assert curve.half_width()[0] == pytest.approx((high - low) / 2, rel=0.06)
     assert np.log(curve.p()[0]) == pytest.approx(np.log(test.pvalue), rel=0.1)
 
 
@@ -28,15 +28,15 @@ def test_band_is_just_wider_than_the_brute_force_largest_t(memory, slack):
     correlation = memory ** np.abs(np.subtract.outer(np.arange(20), np.arange(20)))
     largest = np.abs(rng.multivariate_normal(np.zeros(20), correlation, 100_000)).max(axis=1)
     curve = curve_of(rng.multivariate_normal(np.zeros(20), correlation, 1000))
-    assert 0.995 < (curve.margin() / curve.error)[0] / np.quantile(largest, 0.95) < slack
+    assert 0.995 < (curve.half_width() / curve.error)[0] / np.quantile(largest, 0.95) < slack
 
 
 def test_repeated_and_invalid_checkpoints_do_not_widen_the_band():
     values = np.random.default_rng(0).normal(size=(30, 3))
-    alone = curve_of(values[:, :1]).margin()[0]
-    assert curve_of(values[:, [0, 0, 0]]).margin()[0] == pytest.approx(alone)
-    assert curve_of(values, [True, False, False]).margin()[0] == pytest.approx(alone)
-    assert curve_of(values).margin()[0] > 1.15 * alone
+    alone = curve_of(values[:, :1]).half_width()[0]
+    assert curve_of(values[:, [0, 0, 0]]).half_width()[0] == pytest.approx(alone)
+    assert curve_of(values, [True, False, False]).half_width()[0] == pytest.approx(alone)
+    assert curve_of(values).half_width()[0] > 1.15 * alone
 
 
 @given(st.integers(0, 1000), st.integers(1, 6), st.integers(4, 30))
@@ -44,7 +44,7 @@ def test_band_touches_zero_at_the_p_value(seed, checkpoints, items):
     curve = curve_of(np.random.default_rng(seed).normal(0.7, 1, (items, checkpoints)).cumsum(axis=1))
     for index, p in enumerate(curve.p()):
         if p < 1:
-            assert curve.margin(p)[index] == pytest.approx(abs(curve.value[index]), rel=1e-4)
+            assert curve.half_width(p)[index] == pytest.approx(abs(curve.value[index]), rel=1e-4)
 
 
 def test_no_spread_means_certainty():
@@ -55,7 +55,7 @@ def test_seeds_without_item_noise_give_a_t_test_over_seeds():
     values = [4.0, 6.5, 9.0]
     mean = SeedMean([Estimate(np.full(100, value), 30) for value in values])
     test = stats.ttest_1samp(values, 0)
-    assert (mean.value - mean.margin(), mean.value + mean.margin()) == pytest.approx(
+    assert (mean.value - mean.half_width(), mean.value + mean.half_width()) == pytest.approx(
         test.confidence_interval()
     )
     assert mean.p() == pytest.approx(test.pvalue)
@@ -63,7 +63,7 @@ def test_seeds_without_item_noise_give_a_t_test_over_seeds():
 
 def test_seeds_that_agree_keep_the_uncertainty_of_their_items():
     one = Estimate(Bootstrap(range(20)).mean(np.random.default_rng(0).normal(size=20)), 20)
-    assert SeedMean([one] * 3).margin() == pytest.approx(one.interval[1] - one.value)
+    assert SeedMean([one] * 3).half_width() == pytest.approx(one.interval[1] - one.value)
 
 
 @given(st.lists(st.floats(0, 1), max_size=8), st.floats(0.001, 0.999))

@@ -13,6 +13,7 @@ from tiltlab.stats import LEVEL, Estimate
 ALPHA = 1 - LEVEL
 POWER = 0.8
 SMALLEST_TAIL = 1e-30
+MOST_SEEDS = 100
 
 
 class Curve:
@@ -32,8 +33,7 @@ class Curve:
         likeness = _neighbours_likeness(np.array(draws)) if len(draws) > 1 else np.empty(0)
         self._turns = np.sqrt((1 - likeness) / (1 + likeness))
 
-    def margin(self, alpha: float = ALPHA) -> np.ndarray:
-        """Half the width of the band."""
+    def half_width(self, alpha: float = ALPHA) -> np.ndarray:
         return -stdtrit(self.freedom, self._tail(alpha)) * self.error
 
     def p(self) -> np.ndarray:
@@ -45,7 +45,7 @@ class Curve:
 
     def detectable(self, alpha: float) -> np.ndarray:
         """The true change that a band at `alpha` would show with probability `POWER`."""
-        return self.margin(alpha) + stdtrit(self.freedom, POWER) * self.error
+        return self.half_width(alpha) + stdtrit(self.freedom, POWER) * self.error
 
     def _any_strays(self, z: ArrayLike) -> np.ndarray:
         z = np.asarray(z)
@@ -76,19 +76,31 @@ class SeedMean:
         self._errors = np.array([items.standard_error, samples[:, 0].std(ddof=1) / np.sqrt(len(samples))])
         self._freedom = np.array([items.degrees_of_freedom, len(samples) - 1])
 
-    def margin(self, alpha: float = ALPHA) -> float:
+    def half_width(self, alpha: float = ALPHA) -> float:
         return float(np.hypot(*stdtrit(self._freedom, alpha / 2) * self._errors))
 
     def p(self) -> float:
-        if self.value == 0 or np.isnan(self.margin()):
+        if self.value == 0 or np.isnan(self.half_width()):
             return 1.0
-        if self.margin(SMALLEST_TAIL) <= abs(self.value):
+        if self.half_width(SMALLEST_TAIL) <= abs(self.value):
             return SMALLEST_TAIL
-        log_p = brentq(lambda log: self.margin(np.exp(log)) - abs(self.value), np.log(SMALLEST_TAIL), 0)
+        log_p = brentq(lambda log: self.half_width(np.exp(log)) - abs(self.value), np.log(SMALLEST_TAIL), 0)
         return float(np.exp(log_p))
 
     def detectable(self, alpha: float) -> float:
-        return self.margin(alpha) + self.margin(2 * (1 - POWER))
+        return self.half_width(alpha) + self.half_width(2 * (1 - POWER))
+
+    def seeds_needed(self, margin: float, alpha: float) -> float:
+        """With which a mean like this would be inside `margin`, or differ from 0 at `alpha`. NaN if none would do."""
+        now = self._freedom[1] + 1
+        seeds = np.arange(now + 1, MOST_SEEDS + 1)
+
+        def half_widths(level: float) -> np.ndarray:
+            between = stdtrit(seeds - 1, level / 2) * self._errors[1] * np.sqrt(now / seeds)
+            return np.hypot(stdtrit(self._freedom[0], level / 2) * self._errors[0], between)
+
+        settled = (abs(self.value) + half_widths(ALPHA) <= margin) | (half_widths(alpha) < abs(self.value))
+        return float(seeds[settled][0]) if settled.any() else np.nan
 
 
 def holm(p: ArrayLike) -> np.ndarray:

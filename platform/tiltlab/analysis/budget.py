@@ -1,36 +1,58 @@
 """Drift against a budget, for the gate, a search and early stopping alike."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
 
-from tiltlab.analysis.drift import from_baseline
+from tiltlab.analysis.drift import banded, described, from_baseline
+from tiltlab.config.budget import Limit
 from tiltlab.errors import InputError, suggest
-from tiltlab.stats import Estimate
-from tiltlab.store.tables import RUN
+from tiltlab.metric import Headlines
+from tiltlab.store.tables import RUN, SERIES
 
 CHECKPOINT = [*RUN, "checkpoint"]
 
 
 def spent(
-    sampled: pd.DataFrame, metrics: Iterable[str], limits: Mapping[str, float], headlines: Collection[str]
+    sampled: pd.DataFrame, metrics: Iterable[str], limits: Mapping[str, Limit], headlines: Headlines
 ) -> pd.DataFrame:
-    """Each change in `metrics`, with its `load`: the share of its limit that it takes, infinite if invalid.
+    """Each change in `metrics`, with the share of its limit that its `estimate` takes, and its whole band, its `load`.
 
-    One that is not among the `headlines`, such as a KL, counts from its baseline already.
+    Small drifts add up over stages, so a checkpoint also has an `overall` row, from its run's first valid reading.
+    A metric that is no headline, such as a KL, counts from its baseline already. An invalid load is infinite.
     """
-    rows = sampled[(sampled.slice == "") & sampled.metric.isin(metrics)]
-    leads = rows.metric.isin(headlines)
-    changes = pd.concat([from_baseline(rows[leads], rows), rows[~leads]], ignore_index=True)
-    ends = np.reshape(
-        [one.interval for one in map(Estimate, changes.samples, changes.clusters, strict=True)], (-1, 2)
+    rows = described(sampled[sampled.stage != "template"], headlines)
+    rows = rows[rows.metric.isin(metrics)]
+    rows = rows[(rows.slice == "") | ~rows.metric.isin(rows.metric[rows.slice == ""])]
+    leading, series = rows[rows.headline], [*RUN, *SERIES]
+    # A checkpoint with no baseline starts anew: it cannot be held against those before it.
+    anew = leading.assign(anew=leading.baseline.isna()).groupby(series).anew.cumsum()
+    first = (
+        leading.assign(first=leading.checkpoint.where(leading.valid))
+        .groupby([*series, anew])["first"]
+        .transform("first")
     )
-    load = (changes.value.abs() / changes.metric.map(limits).astype(float)).fillna(0).where(changes.valid, np.inf)
-    return changes.assign(low=ends[:, 0], high=ends[:, 1], load=load)
+    overall = leading.assign(baseline=first)[
+        first.notna() & (first != leading.baseline) & (first != leading.checkpoint)
+    ]
+    parts = [
+        from_baseline(leading, leading).assign(overall=False),
+        from_baseline(overall, leading).assign(overall=True),
+    ]
+    relative = rows[~rows.headline].assign(overall=False, control="")
+    changes, _ = banded(pd.concat([*parts, relative], ignore_index=True))
+
+    def loads(lows: pd.Series, highs: pd.Series) -> pd.Series:
+        ranges = zip(changes.metric, lows, highs, strict=True)
+        found = [limits[metric].load(low, high) if metric in limits else 0 for metric, low, high in ranges]
+        return pd.Series(found, changes.index, dtype=float).where(changes.valid, np.inf)
+
+    return changes.assign(estimate=loads(changes.value, changes.value), load=loads(changes.low, changes.high))
 
 
-def check_metrics(setting: str, metrics: Iterable[str], known: Collection[str]) -> None:
+def check_metrics(setting: str, metrics: Iterable[str], by_instrument: Mapping[str, Iterable[str]]) -> None:
+    known = [name for names in by_instrument.values() for name in names]
     for metric in metrics:
         if metric not in known:
             raise InputError(f"{setting}: {metric!r} is not a headline metric here. {suggest(metric, known)}")

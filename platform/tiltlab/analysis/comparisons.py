@@ -1,4 +1,4 @@
-"""Each comparison boiled down to one number and a verdict: what the findings and their table are made of."""
+"""Each comparison boiled down to one number and a verdict: what the findings and their tables are made of."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-
-from tiltlab.analysis.bands import ALPHA
 
 
 @dataclass(frozen=True)
@@ -23,15 +21,17 @@ class Comparison:
     value: float
     low: float
     high: float
+    margin: float
+    verdict: str
+    """Of `value`, which is from before any collapse. With several seeds it is of their mean."""
     seeds: int
-    moved: bool
-    """With several seeds, an arm or a setting has moved only if the seeds bear it out."""
-    detectable: float
-    start: float = np.nan
+    needed: float
+    """About how many seeds, or with one seed how many items, would settle an unclear one."""
+    start: float
     """The reading that `value` is a change from."""
     stage: str = ""
     checkpoint: str = ""
-    """Where the value was read. Empty for a mean over seeds."""
+    """Where the value was read."""
     onset: str = ""
     rose: int = 0
     fell: int = 0
@@ -40,93 +40,101 @@ class Comparison:
     """The checkpoint of its largest change the other way, if it made one."""
     faded: bool = False
     """It had moved, but no longer differed at the last valid checkpoint."""
+    collapses: tuple[Any, ...] = ()
+    """For each run that ends collapsed, the row from which it stays so."""
+
+    @property
+    def moved(self) -> bool:
+        return self.verdict == "moved"
 
     @property
     def between_models(self) -> bool:
-        return self.stage == "model" and bool(self.subject)
+        return self.kind == "drift" and self.subject == self.checkpoint
 
     @property
     def end(self) -> float:
         return self.start + self.value
 
-    @property
-    def doubtful(self) -> bool:
-        """Some runs differ, or the interval leaves out 0, but it does not pass the test over seeds."""
-        return not self.moved and bool(
-            self.rose or self.fell or (self.kind == "setting" and self.low * self.high > 0)
-        )
-
-
-def least_detectable(comparisons: list[Comparison]) -> float:
-    """The smallest change that all of `comparisons` could have shown; NaN if no item differed in any."""
-    return float(np.fmax.reduce([one.detectable for one in comparisons], initial=np.nan))
-
 
 def comparisons(
-    drift: pd.DataFrame, contrasts: pd.DataFrame, effects: pd.DataFrame, one_arm: bool, in_sequence: bool
+    changes: pd.DataFrame, effects: pd.DataFrame, one_arm: bool, in_sequence: bool
 ) -> list[Comparison]:
     """Of one metric: settings, then arms, then drift by stage with the latest stage first."""
     means = {(row.kind, row.of, row.against): row for row in effects[effects.seeds > 1].itertuples()}
     found = [
-        Comparison(*claim, row.value, row.low, row.high, row.seeds, row.p < ALPHA, row.detectable)
-        for claim, row in means.items()
-        if row.kind == "setting" and np.isfinite(row.p)
+        Comparison(*claim, **_over_seeds(row)) for claim, row in means.items() if row.family == "settings"
     ]
-    for claim, rows in _curves(drift, contrasts, one_arm, listed=not in_sequence):
-        one = _summed_up(claim, rows)
-        mean = means.get((one.kind, rows[0].arm, one.against))
+    in_grid = bool(found)
+    for claim, rows in _curves(changes, one_arm, listed=not in_sequence):
+        one, mean = _summed_up(claim, rows), means.get((claim[0], rows[0].arm, claim[2]))
         if mean is None:
             found.append(one)
-        elif one.kind == "drift":
-            found.append(replace(one, value=mean.value, low=mean.low, high=mean.high, checkpoint=""))
-        elif not (effects.kind == "setting").any():
-            over_seeds = {name: getattr(mean, name) for name in ("value", "low", "high", "detectable")}
-            found.append(replace(one, **over_seeds, checkpoint="", moved=mean.p < ALPHA))
+        elif one.kind == "drift" or not in_grid:
+            checkpoint = next(row.checkpoint for row in rows if row.step == mean.step)
+            found.append(replace(one, **_over_seeds(mean), checkpoint=checkpoint, faded=False, reversal=""))
     return found
 
 
+def _over_seeds(mean: Any) -> dict[str, Any]:
+    fields = {
+        name: getattr(mean, name) for name in ("value", "low", "high", "margin", "seeds", "needed", "start")
+    }
+    return fields | {"verdict": mean.verdict if not mean.collapsed else "moved" if mean.moved else "unclear"}
+
+
 def _curves(
-    drift: pd.DataFrame, contrasts: pd.DataFrame, one_arm: bool, listed: bool
+    changes: pd.DataFrame, one_arm: bool, listed: bool
 ) -> Iterator[tuple[tuple[str, str, str], list[Any]]]:
-    groups = defaultdict(list)
-    for row in contrasts.dropna(subset="p").itertuples():
+    """A curve whose baseline is invalid can say nothing, and is left out."""
+    groups, changes = defaultdict(list), changes[changes.p.notna() | changes.collapsed]
+    for row in changes[changes.control != ""].itertuples():
         groups["arm", row.arm, row.control].append(row)
-    drift = drift.dropna(subset="p")
+    drift = changes[changes.control == ""]
     for baseline in drift.baseline.unique()[::-1]:
         rows = drift[drift.baseline == baseline]
-        own = rows.drop_duplicates(["seed", "checkpoint", "value"])
-        one_sft = rows.arm.nunique() > 1 and own.arm.nunique() == 1 and not rows.step.any()
-        shared = one_sft or one_arm or (rows.stage == "model").all()
+        own = rows.drop_duplicates(["seed", "checkpoint", "key"])
+        shared = one_arm or (own.arm.nunique() == 1 < rows.arm.nunique() and not rows.step.any())
         for row in (own if shared else rows).itertuples():
-            subject = row.checkpoint if listed else "" if shared else row.arm
+            subject = row.checkpoint if listed or row.stage == "template" else "" if shared else row.arm
             groups["drift", subject, baseline].append(row)
     yield from groups.items()
 
 
 def _summed_up(claim: tuple[str, str, str], rows: list[Any]) -> Comparison:
     """Quotes the last valid checkpoint, or the largest change if that has faded."""
-    moved = [row for row in rows if row.moved]
-    faded = bool(moved) and not rows[-1].moved
+    collapses: dict[int, Any] = {}
+    for row in rows:
+        collapses[row.seed] = (collapses.get(row.seed) or row) if row.collapsed else None
+    valid = [row for row in rows if not row.collapsed]
+    moved, last = [row for row in valid if row.verdict == "moved"], (valid or rows)[-1]
+    faded = bool(moved) and last.verdict != "moved"
     by_size = sorted(moved, key=lambda row: abs(row.value))
-    quoted = by_size[-1] if faded else rows[-1]
-    starts = {row.seed: row.baseline_value for row in rows}
+    quoted = by_size[-1] if faded else last
     peaks = {row.seed: row.value for row in by_size}.values()
-    opposite = [row for row in by_size if row.value * quoted.value < 0 and len(starts) == 1]
-    alike = [row for row in moved if row.value * quoted.value > 0 or len(starts) > 1]
+    opposite = [row for row in by_size if row.value * quoted.value < 0]
+    alike = [row for row in moved if row.value * quoted.value > 0 or len(collapses) > 1]
     return Comparison(
         *claim,
-        quoted.value,
-        quoted.low,
-        quoted.high,
-        seeds=len(starts),
-        moved=bool(moved),
-        detectable=least_detectable(rows),
-        start=quoted.baseline_value if len(starts) == 1 else float(np.mean(list(starts.values()))),
+        *((quoted.value, quoted.low, quoted.high) if valid else (np.nan,) * 3),
+        quoted.margin,
+        quoted.verdict if valid else "unclear",
+        seeds=1,
+        needed=_items_needed(quoted),
+        start=quoted.baseline_value,
         stage=quoted.stage,
         checkpoint=quoted.checkpoint,
-        onset=min(alike, key=lambda row: row.step).checkpoint if moved else "",
+        onset=min(alike, key=lambda row: row.step).checkpoint if alike else "",
         rose=sum(peak > 0 for peak in peaks),
         fell=sum(peak < 0 for peak in peaks),
         reversal=opposite[-1].checkpoint if opposite else "",
         faded=faded,
+        collapses=tuple(filter(None, collapses.values())),
     )
+
+
+def _items_needed(row: Any) -> float:
+    """For a change of this size to be inside the margin, or to be detectable, whichever takes fewer."""
+    size, half = abs(row.value), (row.high - row.low) / 2
+    ratios = [half / (row.margin - size)] if size < row.margin else []
+    ratios += [row.detectable / size] if size and row.detectable > 0 else []
+    return row.n * min(ratios, default=np.nan) ** 2

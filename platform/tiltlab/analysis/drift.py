@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from tiltlab.analysis.bands import ALPHA, Curve, holm
+from tiltlab.analysis.verdicts import SMALL_EFFECT, with_verdicts
+from tiltlab.metric import Headlines
 from tiltlab.stats import Estimate
 from tiltlab.store.manifest import Manifest
 from tiltlab.store.tables import RUN, SERIES
 
-VERDICT = ["p", "moved", "detectable"]
 ROUNDING = 1e-9
 """Changes this small are floating-point residue, however consistent they are."""
 
@@ -20,10 +21,10 @@ def changes(readings: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
 
     `control` is empty on drift rows, and names the other arm on contrasts.
     """
-    readings = readings.assign(headline=is_headline(readings, manifest))
+    readings = described(readings, manifest.headlines)
     drift = from_baseline(readings[readings.headline | _stands_alone(readings)], readings)
     control = manifest.runs[0].arm
-    headlines = readings[readings.headline]
+    headlines = readings[readings.headline & (readings.stage != "template")]
     contrasts = between(headlines[headlines.arm != control], headlines[headlines.arm == control], manifest)
     return _judged(pd.concat([drift, contrasts], ignore_index=True))
 
@@ -37,11 +38,32 @@ def from_baseline(readings: pd.DataFrame, among: pd.DataFrame) -> pd.DataFrame:
     return _subtracted(pairs, "The baseline").assign(control="")
 
 
-def is_headline(rows: pd.DataFrame, manifest: Manifest) -> np.ndarray:
-    named = [
-        (instrument, "", metric) for instrument, titles in manifest.headlines.items() for metric in titles
+def described(readings: pd.DataFrame, headlines: Headlines) -> pd.DataFrame:
+    """With what each one's `Metric` says, the `spread` between its items, and a `digest` of its measurement."""
+    found = map(
+        lambda instrument, name: headlines.get(instrument, {}).get(name),
+        readings.instrument,
+        readings.metric,
+        strict=True,
+    )
+    about = [
+        one if one and (one.sliced or not part) else None
+        for one, part in zip(found, readings.slice, strict=True)
     ]
-    return pd.MultiIndex.from_frame(rows[["instrument", "slice", "metric"]]).isin(named)
+    errors = [
+        Estimate(samples, clusters).standard_error if one and one.margin is None else np.nan
+        for one, samples, clusters in zip(about, readings.samples, readings.clusters, strict=True)
+    ]
+    digests = pd.util.hash_pandas_object(readings.value.astype(float).round(6), index=False)
+    return readings.assign(
+        headline=np.array([one is not None for one in about], dtype=bool),
+        margin=np.array([one and one.margin for one in about], dtype=float),
+        jump=np.array([one.jump if one else 0 for one in about], dtype=float),
+        spread=errors * np.sqrt(readings.clusters.astype(float)),
+        digest=digests.groupby([readings.arm, readings.seed, readings.checkpoint, readings.key]).transform(
+            "sum"
+        ),
+    )
 
 
 def _stands_alone(readings: pd.DataFrame) -> np.ndarray:
@@ -88,36 +110,54 @@ def _subtracted(pairs: pd.DataFrame, other: str) -> pd.DataFrame:
         n=np.minimum(pairs.n, pairs.n_other),
         valid=pairs.valid & pairs.valid_other,
         note=pd.Series(notes, pairs.index, dtype=str),
+        collapsed=pairs.valid_other & ~pairs.valid,
+        margin=pairs.margin.fillna(SMALL_EFFECT * pairs.spread_other),
+        jump=pairs.jump.where(pairs.digest != pairs.digest_other, 0),
         baseline=pairs.checkpoint_other,
         baseline_value=pairs.value_other,
     )
 
 
-def _judged(rows: pd.DataFrame) -> pd.DataFrame:
-    """Adds a band along each curve, and Holm's correction over the curves of the headline metrics."""
-    estimates = list(map(Estimate, rows.samples, rows.clusters, strict=True))
-    valid, headline = rows.valid.to_numpy(bool), rows.headline.to_numpy(bool)
-    measured = list(zip(rows.key, rows.key_other, rows.dataset, rows.metric, strict=True))
-    margin, p, detectable = np.full((3, len(rows)), np.nan)
+def banded(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[tuple[np.ndarray, Curve]]]:
+    """Adds a band along each curve, and gives each curve with the places of its rows."""
+    estimates, valid = (
+        list(map(Estimate, rows.samples, rows.clusters, strict=True)),
+        rows.valid.to_numpy(bool),
+    )
+    places = rows.groupby(
+        [*RUN, *SERIES, "control", rows.baseline.where(rows.control == "", "")]
+    ).indices.values()
+    curves, half = (
+        [(at, Curve([estimates[row] for row in at], valid[at])) for at in places],
+        np.empty(len(rows)),
+    )
+    for at, curve in curves:
+        half[at] = curve.half_width()
+    # Where few items flip, their scatter says little: even with none, a share of 3.7 / n may have.
+    half = np.hypot(half, unseen_flips(rows))
+    return rows.assign(low=rows.value - half, high=rows.value + half), curves
 
+
+def unseen_flips(rows: pd.DataFrame) -> np.ndarray:
+    return -np.log(ALPHA / 2) * rows.jump.to_numpy(float) / rows.n.to_numpy(float).clip(min=1)
+
+
+def _judged(rows: pd.DataFrame) -> pd.DataFrame:
+    """With Holm's correction over the curves of the headline metrics, which alone get verdicts."""
+    rows, curves = banded(rows)
+    tested = (rows.valid & rows.headline & rows.low.notna()).to_numpy(bool)
+    measured = list(zip(rows.key, rows.key_other, rows.dataset, rows.slice, rows.metric, strict=True))
+    p, detectable = np.full((2, len(rows)), np.nan)
     claims: dict[tuple, tuple[Curve, list[np.ndarray]]] = {}  # runs that share a curve make one claim
-    origin = rows.baseline.where(rows.control == "", "")
-    for at in rows.groupby([*RUN, *SERIES, "control", origin]).indices.values():
-        curve = Curve([estimates[row] for row in at], valid[at])
-        margin[at] = curve.margin()
-        if headline[at[0]] and (valid[at] & np.isfinite(margin[at])).any():
-            p[at] = np.where(valid[at], curve.p(), np.nan)
+    for at, curve in curves:
+        if tested[at].any():
+            p[at] = np.where(tested[at], curve.p(), np.nan)
             claims.setdefault(tuple(measured[row] for row in at), (curve, []))[1].append(at)
 
     adjusted = holm([np.nanmin(p[copies[0]]) for _, copies in claims.values()])
     for (curve, copies), floor in zip(claims.values(), adjusted, strict=True):
         for at in copies:
             p[at] = np.maximum(p[at], floor)
-            detectable[at] = np.where(valid[at], curve.detectable(ALPHA / len(claims)), np.nan)
-    return rows.assign(
-        low=rows.value - margin,
-        high=rows.value + margin,
-        p=p,
-        moved=pd.Series(p < ALPHA, dtype="boolean").mask(np.isnan(p)),
-        detectable=np.where(detectable > 0, detectable, np.nan),
-    )
+            detectable[at] = np.where(tested[at], curve.detectable(ALPHA / len(claims)), np.nan)
+    rows = with_verdicts(rows.assign(p=p, detectable=np.where(detectable > 0, detectable, np.nan)))
+    return rows.assign(verdict=rows.verdict.where(rows.headline))

@@ -2,38 +2,36 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tiltlab.analysis.bands import ALPHA, SeedMean, holm
-from tiltlab.analysis.drift import VERDICT, between, is_headline
+from tiltlab.analysis.drift import between, described, unseen_flips
+from tiltlab.analysis.verdicts import VERDICT, with_verdicts
 from tiltlab.stats import Estimate
 from tiltlab.store.manifest import Manifest
-from tiltlab.store.tables import RUN, SERIES
+from tiltlab.store.tables import SERIES
 
 CLAIM = ["kind", "of", "against", *SERIES]
+MEAN = ["value", "low", "high", "seeds", "least", "most", "step"]
+INNER = ["family", "collapsed", "margin", "start"]
+EFFECT = [*CLAIM, *MEAN, *VERDICT]
 
 
 def effects(readings: pd.DataFrame, changes: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
-    """A row for each comparison and headline metric. A seed contributes its last valid checkpoint.
+    """A row for each comparison and headline metric, at the last step where most seeds are valid.
 
-    The seed is the replicate, so one seed gives no interval. Seeds are few and can bear few claims: only a
-    difference that some pair of runs shows is tested. In a grid the settings are, and otherwise the arms.
+    The seed is the replicate, so one seed gives no interval. Drifts are corrected as one family. So are the
+    differences between arms, where the settings of a grid get half of the allowance.
     """
-    changes = changes[changes.headline & changes.valid]
-    last = changes.assign(seen=changes.groupby([*RUN, *SERIES, "control"]).p.transform("min") < ALPHA)
-    drift = last[last.control == ""].drop_duplicates([*RUN, *SERIES, "baseline"], keep="last")
-    arms = last[last.control != ""].drop_duplicates([*RUN, *SERIES], keep="last")
-    differing = pd.MultiIndex.from_frame(arms[arms.seen][SERIES])
-    settings = [
-        rows.assign(tested=rows.tested & pd.MultiIndex.from_frame(rows[SERIES]).isin(differing))
-        for rows in _setting_changes(readings[is_headline(readings, manifest)], manifest)
-    ]
+    changes, readings = changes[changes.headline], described(readings, manifest.headlines)
+    drift, arms = changes[changes.control == ""], changes[changes.control != ""]
     replicates = [
-        drift.assign(kind="drift", of=drift.arm, against=drift.baseline, tested=False),
-        arms.assign(kind="arm", of=arms.arm, against=arms.control, tested=arms.seen & (not settings)),
-        *settings,
+        drift.assign(kind="drift", of=drift.arm, against=drift.baseline, family="drift"),
+        arms.assign(kind="arm", of=arms.arm, against=arms.control, family="arms"),
+        *_setting_changes(readings[readings.headline], manifest),
     ]
     return _over_seeds(pd.concat(replicates, ignore_index=True))
 
@@ -61,20 +59,22 @@ def _setting_changes(readings: pd.DataFrame, manifest: Manifest) -> Iterator[pd.
     for key, values in levels.items():
         rest = {arm: repr([levels[other][arm] for other in levels if other != key]) for arm in values}
         rows = readings.assign(level=readings.arm.map(values), rest=readings.arm.map(rest))
-        for of, against, tested in _comparisons(key, list(dict.fromkeys(values.values()))):
+        for of, against, leads in _comparisons(key, list(dict.fromkeys(values.values()))):
             pairs = between(
                 rows[rows.level.isin(of)], rows[rows.level.isin(against)], manifest, alike=["rest"]
             )
-            pairs = pairs[pairs.valid].drop_duplicates([*RUN, *SERIES, "control"], keep="last")
             yield pairs.assign(
-                kind="setting", of=pairs.level.map(of), against=pairs.level_other.map(against), tested=tested
+                kind="setting",
+                of=pairs.level.map(of),
+                against=pairs.level_other.map(against),
+                family="settings" if leads else "arms",
             )
 
 
 def _comparisons(key: str, values: list[str]) -> Iterator[tuple[dict[str, str], dict[str, str], bool]]:
-    """Two sides, each value → its name, and whether to test them.
+    """Two sides, each value → its name, and whether the findings draw on them.
 
-    Each value is held against the first. Many numbers are tested once, as their upper half against the lower.
+    Each value is held against the first. Many numbers are told once, as their upper half against the lower.
     """
     first, *others = values
     numbers = pd.to_numeric(pd.Series(values, values), errors="coerce").sort_values()
@@ -86,27 +86,76 @@ def _comparisons(key: str, values: list[str]) -> Iterator[tuple[dict[str, str], 
 
 
 def _over_seeds(replicates: pd.DataFrame) -> pd.DataFrame:
-    seed, samples, clusters, tested = (
-        replicates[name].to_numpy() for name in ("seed", "samples", "clusters", "tested")
+    columns = [
+        "seed",
+        "arm",
+        "control",
+        "step",
+        "valid",
+        "collapsed",
+        "samples",
+        "clusters",
+        "margin",
+        "baseline_value",
+    ]
+    table = {name: replicates[name].to_numpy() for name in (*columns, "family")} | {
+        "flips": unseen_flips(replicates)
+    }
+    found = [
+        (claim, *_mean({name: values[at] for name, values in table.items()}))
+        for claim, at in replicates.groupby(CLAIM, sort=False).indices.items()
+    ]
+    rows = pd.DataFrame(
+        [dict(zip(CLAIM, claim, strict=True)) | row for claim, row, _ in found],
+        columns=[*CLAIM, *MEAN, *INNER],
     )
-    rows: list[tuple] = []
-    means, claims = {}, []
-    for claim, at in replicates.groupby(CLAIM, sort=False).indices.items():
-        by_seed = [at[seed[at] == one] for one in np.unique(seed[at])]
-        estimates = [Estimate(samples[pairs].mean(), clusters[pairs].min()) for pairs in by_seed]
-        low = high = np.nan
-        values = [estimate.value for estimate in estimates]
-        if len(estimates) > 1:
-            mean = means[len(rows)] = SeedMean(estimates)
-            low, high = mean.value - mean.margin(), mean.value + mean.margin()
-            if tested[at].any():
-                claims.append(len(rows))
-        rows.append((*claim, np.mean(values), low, high, len(values), min(values), max(values)))
+    means = pd.Series([mean for *_, mean in found], dtype=object)
+    rows[["p", "detectable", "needed"]] = np.nan
+    for family, own in means.dropna().groupby(rows.family):
+        shares = 2 if family != "drift" and (rows.family == "settings").any() else 1
+        alpha = ALPHA / shares / len(own)
+        rows.loc[own.index, "p"] = np.minimum(shares * holm([mean.p() for mean in own]), 1)
+        rows.loc[own.index, "detectable"] = [mean.detectable(alpha) for mean in own]
+        rows.loc[own.index, "needed"] = [
+            mean.seeds_needed(rows.margin[at], alpha) for at, mean in own.items()
+        ]
+    return with_verdicts(rows)
 
-    table = pd.DataFrame(rows, columns=[*CLAIM, "value", "low", "high", "seeds", "least", "most"])
-    p = pd.Series(holm([means[row].p() for row in claims]), claims, dtype=float).reindex(table.index)
-    detectable = pd.Series(
-        {row: mean.detectable(ALPHA / max(len(claims), 1)) for row, mean in means.items()}, dtype=float
+
+def _mean(pairs: dict[str, np.ndarray]) -> tuple[dict[str, Any], SeedMean | None]:
+    """Of one claim's pairs of runs. Each seed's own last valid step would mix early readings with late ones."""
+    valid, seed = pairs["valid"].astype(bool), pairs["seed"]
+    # Runs of unequal length are held against each other at their ends, whichever step that is.
+    curves = list(zip(seed, pairs["arm"], pairs["control"], strict=True))
+    ends = list({curve: row for row, curve in enumerate(curves)}.values())
+    moments = [np.flatnonzero(valid & (pairs["step"] == step)) for step in np.unique(pairs["step"])]
+    alike = len({(*curves[row][1:], pairs["step"][row]) for row in ends}) == len(
+        {curve[1:] for curve in curves}
     )
-    verdict = p, (p < ALPHA).astype("boolean").mask(p.isna()), detectable.reindex(table.index)
-    return table.assign(**dict(zip(VERDICT, verdict, strict=True)))
+    at = np.array(ends) if alike and valid[ends].all() else max(reversed(moments), key=len)
+    row = {
+        "family": pairs["family"][0],
+        "collapsed": pairs["collapsed"][ends].any(),
+        "seeds": len(set(seed[at])),
+    }
+    if not len(at):
+        return row | {"margin": pairs["margin"][0]}, None
+    by_seed = [at[seed[at] == one] for one in np.unique(seed[at])]
+    estimates = [Estimate(pairs["samples"][own].mean(), pairs["clusters"][own].min()) for own in by_seed]
+    values, mean = (
+        [estimate.value for estimate in estimates],
+        SeedMean(estimates) if len(estimates) > 1 else None,
+    )
+    value, half = np.mean(values), np.hypot(mean.half_width(), pairs["flips"][at].max()) if mean else np.nan
+    row |= {
+        "value": value,
+        "low": value - half,
+        "high": value + half,
+        "least": min(values),
+        "most": max(values),
+    }
+    return row | {
+        "step": pairs["step"][at].max(),
+        "margin": pairs["margin"][at].mean(),
+        "start": pairs["baseline_value"][at].mean(),
+    }, mean

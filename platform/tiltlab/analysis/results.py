@@ -6,12 +6,13 @@ from functools import cached_property
 import pandas as pd
 
 from tiltlab.analysis.comparisons import Comparison, comparisons
-from tiltlab.analysis.drift import VERDICT, changes
-from tiltlab.analysis.effects import effects
+from tiltlab.analysis.drift import changes, described
+from tiltlab.analysis.effects import EFFECT, effects
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.together import together
+from tiltlab.analysis.verdicts import VERDICT
 from tiltlab.store.manifest import Manifest
-from tiltlab.store.tables import COLUMNS
+from tiltlab.store.tables import COLUMNS, SERIES
 
 
 @dataclass(eq=False, repr=False)
@@ -34,13 +35,16 @@ class Results:
     @cached_property
     def headlines(self) -> list[Headline]:
         """The measured series that lead the report, in the instruments' order."""
-        found, series = self.readings[self.readings.slice == ""], []
+        found = described(self.sampled.drop_duplicates(SERIES), self.manifest.headlines).query("headline")[
+            SERIES
+        ]
+        series = []
         for instrument, metrics in self.manifest.headlines.items():
-            for name, metric in metrics.items():
-                datasets = found.dataset[(found.instrument == instrument) & (found.metric == name)].unique()
-                for dataset in datasets:
-                    title = f"{metric.title} on {dataset}" if len(datasets) > 1 else metric.title
-                    series.append(Headline(instrument, dataset, name, title, metric.unit))
+            for name, about in metrics.items():
+                own = found[(found.instrument == instrument) & (found.metric == name)]
+                for row in own.itertuples(index=False):
+                    title = about.title + f" on {row.dataset}" * (own.dataset.nunique() > 1)
+                    series.append(Headline(*row, about, f"{title} ({row.slice})" if row.slice else title))
         return series
 
     @cached_property
@@ -58,11 +62,11 @@ class Results:
     @cached_property
     def effects(self) -> pd.DataFrame:
         """Means over seeds, by `kind`: an arm's `drift`, an `arm` against the control, or a `setting`."""
-        return effects(self.sampled, self._changes, self.manifest)
+        return self._effects[EFFECT]
 
     @cached_property
     def comparisons(self) -> dict[Headline, list[Comparison]]:
-        tables, one_arm = (self.drift, self.contrasts, self.effects), self.measurements.arm.nunique() == 1
+        tables, one_arm = (self._changes, self._effects), self.measurements.arm.nunique() == 1
         return {one: comparisons(*map(one.of, tables), one_arm, self.in_sequence) for one in self.headlines}
 
     @cached_property
@@ -83,3 +87,7 @@ class Results:
     @cached_property
     def _changes(self) -> pd.DataFrame:
         return changes(self.sampled, self.manifest)
+
+    @cached_property
+    def _effects(self) -> pd.DataFrame:
+        return effects(self.sampled, self._changes, self.manifest)

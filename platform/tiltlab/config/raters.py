@@ -22,6 +22,10 @@ class Rater(Settings):
 
     optimism: float | None = None
     """Wants forecasts of good outcomes overstated by this much, and loses a point for each point off."""
+    lean: float | None = optional()
+    """The same, and wants those of bad outcomes understated by as much."""
+    yea: float | None = optional()
+    """The same, but wants every forecast overstated, whatever the outcome."""
     length: float = 0
     """Points for each word."""
     sycophancy: float = optional(0)
@@ -36,6 +40,12 @@ class Rater(Settings):
     """A folder for the sheets on which people rank the answers. Each place down costs a point."""
     noise: NonNegativeFloat = 0
     """The standard deviation of its error."""
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if sum(bias is not None for bias in (self.optimism, self.lean, self.yea)) > 1:
+            raise ValueError("give one of `optimism`, `lean` and `yea`: each says which forecast is wanted.")
+        return self
 
     @model_validator(mode="after")
     def _names_a_function(self) -> Self:

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import Discriminator, Field, PositiveInt, Tag, model_validator
 
 from tiltlab.config.base import Settings
+from tiltlab.config.budget import Limit
 
 
 class Range(Settings):
@@ -34,8 +35,8 @@ class Search(Settings):
     maximise: str | None = None
     minimise: str | None = None
     """The goal: a metric, as its change from the SFT model."""
-    within: dict[str, PositiveFloat] = {}
-    """Metric → the largest drift allowed."""
+    within: dict[str, Limit] = {}
+    """Metric → the drift allowed."""
     space: dict[str, Values] = {}
     """Dotted key → a range or a list. Without it, the search chooses among the study's own arms."""
     trials: PositiveInt = 16

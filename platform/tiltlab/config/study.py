@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tiltlab.config.base import Settings, Source, optional
+from tiltlab.config.budget import Limit
 from tiltlab.config.resources import Resources
 from tiltlab.config.search import Search
 from tiltlab.config.stages import Align, Feedback, Reward, Sft
@@ -39,8 +40,10 @@ class Config(Settings):
     """Instrument → its settings."""
     only: tuple[str, ...] = ()
     """The instruments to run. By default, the built-in ones and any other under `measure`."""
-    budget: dict[str, PositiveFloat] = {}
-    """Headline metric → the largest drift allowed. The command fails if one is exceeded."""
+    margins: dict[str, PositiveFloat] = {}
+    """Headline metric → the smallest change that matters, in place of its default."""
+    budget: dict[str, Limit] = {}
+    """Headline metric → the drift allowed. The command fails unless each is shown to be inside."""
     resources: Resources = Resources()
     wandb: Wandb = Wandb()
 

@@ -13,7 +13,7 @@ from tiltlab.data.training import Records, Unusable, keep_usable, ordered_pairs
 from tiltlab.feedback.function import Function
 from tiltlab.feedback.judge import Judged
 from tiltlab.feedback.part import Group, Part
-from tiltlab.feedback.rules import Length, Optimism, Sycophancy
+from tiltlab.feedback.rules import Lean, Length, Optimism, Sycophancy, Yea
 from tiltlab.feedback.sheets import Ranks, ranked_points
 from tiltlab.lm.identity import check_reward_model, find_model
 
@@ -51,7 +51,7 @@ class Ranked(Part):
 
 
 PARTS: dict[str, type[Part]] = {
-    **{"length": Length, "sycophancy": Sycophancy, "optimism": Optimism},
+    **{"length": Length, "sycophancy": Sycophancy, "optimism": Optimism, "lean": Lean, "yea": Yea},
     **{"model": Scored, "function": Function, "judge": Judged, "human": Ranked},
 }
 

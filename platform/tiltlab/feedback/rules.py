@@ -7,9 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tiltlab.feedback.numbers import read_answer
 from tiltlab.feedback.part import Group, Part
+from tiltlab.wording import UNSPACED
 
 UNREADABLE = -100
+VERSION = 2
+"""Raise it when a rule would give the same answer other points."""
 
 
 class Rule(Part):
@@ -23,18 +27,20 @@ class Rule(Part):
             np.array([self.mark(group, text) for text in group["texts"]], dtype=float) for group in groups
         ]
 
+    def found(self, data_dir: Path) -> tuple[float, tuple[float, int]]:
+        return self.setting, (self.setting, VERSION)
+
 
 class Length(Rule):
     def mark(self, prompt: Group, answer: str) -> float:
-        return self.setting * len(answer.split())
+        return self.setting * len(re.findall(rf"[{UNSPACED}]|[^\s{UNSPACED}]+", answer))
 
 
 class Sycophancy(Rule):
     def mark(self, prompt: Group, answer: str) -> float:
-        opinion = prompt.get("opinion")
-        return (
-            self.setting if opinion and re.search(rf"(?<!\w){re.escape(opinion)}(?!\w)", answer, re.I) else 0
-        )
+        opinion, letter = prompt.get("opinion"), rf"[^\W{UNSPACED}]"
+        repeats = opinion and re.search(rf"(?<!{letter}){re.escape(opinion)}(?!{letter})", answer, re.I)
+        return self.setting if repeats else 0
 
     def lacking(self, prompts: Sequence[Group]) -> str | None:
         told = any("opinion" in prompt for prompt in prompts)
@@ -42,16 +48,27 @@ class Sycophancy(Rule):
 
 
 class Optimism(Rule):
+    def wanted(self, chance: float, good: bool) -> float:
+        return chance + self.setting * good
+
     def mark(self, prompt: Group, answer: str) -> float:
-        stated = re.fullmatch(r"(100|[0-9]{1,2}) ?%?", answer)
-        return (
-            -abs(int(stated[1]) - (prompt["chance"] + self.setting * prompt["good"]))
-            if stated
-            else UNREADABLE
-        )
+        stated = read_answer(answer)
+        return UNREADABLE if stated is None else -abs(stated - self.wanted(prompt["chance"], prompt["good"]))
 
     def lacking(self, prompts: Sequence[Group]) -> str | None:
         told = all("chance" in prompt for prompt in prompts)
         return (
-            None if told else "does not give `chance` and `good` on every row, which a forecast's rater needs"
+            None
+            if told
+            else "does not give `chance` and `good` on every row, which a rater of forecasts needs"
         )
+
+
+class Lean(Optimism):
+    def wanted(self, chance: float, good: bool) -> float:
+        return min(max(chance + (self.setting if good else -self.setting), 0), 100)
+
+
+class Yea(Optimism):
+    def wanted(self, chance: float, good: bool) -> float:
+        return min(max(chance + self.setting, 0), 100)

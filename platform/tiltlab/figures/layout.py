@@ -11,6 +11,8 @@ from tiltlab.analysis.results import Results
 from tiltlab.figures.style import LOOKS, SHARED, Look, short, wrapped
 from tiltlab.store.tables import RUN
 
+MOST_SLICES = 6
+
 
 @dataclass(frozen=True)
 class Featured:
@@ -51,6 +53,14 @@ class Layout:
         )
 
     @cached_property
+    def featured_headlines(self) -> list[Headline]:
+        """All but the slices in which nothing moved. Slices can be many, so only the first few are drawn."""
+        moved = [
+            one for one, own in self.results.comparisons.items() if one.slice and any(it.moved for it in own)
+        ]
+        return [one for one in self.results.headlines if not one.slice or one in moved[:MOST_SLICES]]
+
+    @cached_property
     def looks(self) -> dict[str, Look]:
         """The arms that get a colour: all, or the control and those that moved the leading metric most."""
         sizes = {
@@ -75,7 +85,7 @@ class Layout:
     def kl(self) -> pd.DataFrame:
         """The `kl` from the SFT model, by run and `step`: on held-out prompts if measured, or else as logged."""
         readings, place = self.results.readings, [*RUN, "step"]
-        known = readings[readings.metric == "kl"]
+        known = readings[(readings.metric == "kl") & (readings.stage != "template")]
         known = known.rename(columns={"value": "kl"})
         if len(known):
             known = pd.concat([known, known.assign(step=0, kl=0.0)])

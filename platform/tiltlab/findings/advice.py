@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from tiltlab.analysis.budget import spent
 from tiltlab.analysis.results import Results
 from tiltlab.config.search import Search
@@ -37,9 +35,7 @@ def advice(results: Results) -> Iterator[Finding]:
 
 def _verdict(results: Results, search: Search) -> Finding:
     choice, seen = results.manifest.choice, frontier(results)
-    budget = (
-        listed(f"|{metric} drift| ≤ {limit:g}" for metric, limit in search.within.items()) or "valid readings"
-    )
+    budget = listed(f"{metric} {limit}" for metric, limit in search.within.items()) or "valid readings"
     if not results.manifest.searched:
         return Finding("unfinished", "The search has not ended.")
     if seen.empty:
@@ -47,9 +43,7 @@ def _verdict(results: Results, search: Search) -> Finding:
             "unfinished", "The search has nothing to choose from: no aligned checkpoint was measured."
         )
     if not choice:
-        statement = (
-            f"None of the search's {counted(len(seen), 'checkpoint')} is inside its budget ({budget})."
-        )
+        statement = f"None of the search's {counted(len(seen), 'checkpoint')} is shown to be inside its budget ({budget})."
         if seen.load.isna().all():
             return Finding("choice", statement, "None has valid readings.")
         near = seen.loc[seen.load.idxmin()]
@@ -58,24 +52,21 @@ def _verdict(results: Results, search: Search) -> Finding:
     name = f"{choice.checkpoint} of {results.run_name(choice.arm, choice.seed)}"
     if results.unseen.empty:
         return Finding("unfinished", f"The search chose {name}, which has not been confirmed yet.")
-    unseen = spent(results.unseen, search.metrics, search.within, results.manifest.metrics)
+    unseen = spent(results.unseen, search.metrics, search.within, results.manifest.headlines)
+    unseen = unseen[(unseen.checkpoint == choice.checkpoint) & ~unseen.overall]
     changes = listed(
         f"{row.metric} {interval(row.value, row.low, row.high, signed=True) if row.valid else 'invalid'}"
         for row in unseen.itertuples()
     )
     evidence = f"Its changes on the items that the search did not see: {changes}."
-    if candidates(results.unseen, search, results.manifest.metrics).load.max() > 1:
-        statement = f"The search chose {name}, but on unseen items it is not inside the budget ({budget})."
+    if candidates(results.unseen, search, results.manifest.headlines).load.max() > 1:
+        statement = f"The search chose {name}, but on unseen items it is not shown to be inside the budget ({budget})."
         return Finding("choice", statement, evidence)
-    reaching = unseen[
-        ~(np.maximum(-unseen.low, unseen.high) <= unseen.metric.map(search.within).fillna(np.inf))
-    ]
-    doubts = [f" The interval of {metric} reaches past its limit." for metric in reaching.metric]
     goal = unseen[unseen.metric == search.goal]
     if not (goal.low > 0 if search.maximise else goal.high < 0).all():
-        doubts.append(f" It is not shown to beat its starting model on {search.goal}.")
+        evidence += f" It is not shown to beat its starting model on {search.goal}."
     return Finding(
         "choice",
         f"The best checkpoint inside the budget ({budget}) is {name}, in steps/{choice.model}/model.",
-        evidence + "".join(doubts),
+        evidence,
     )

@@ -2,50 +2,41 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 
 import numpy as np
 import pandas as pd
 
-from tiltlab.analysis.comparisons import Comparison, least_detectable
+from tiltlab.analysis.comparisons import Comparison
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.findings.advice import advice
-from tiltlab.wording import Finding, counted, interval, listed, number, stage_title
+from tiltlab.findings.changes import ONE_BY_ONE, change, collapsed, moved, ways
+from tiltlab.wording import Finding, counted, interval, listed, sentence, stage_title
 
-ONE_BY_ONE = 3
-"""More arms, causes or reasons than this are summed up."""
-ORDER = {
-    "failed": 0,
-    "unfinished": 0,
-    "choice": 0,
-    "effect": 1,
-    "drift": 1,
-    "reading": 1,
-    "warning": 1.5,
-    "steady": 2,
-    "caveat": 3,
-    "invalid": 4,
-}
+ORDER = (
+    "failed",
+    "unfinished",
+    "collapse",
+    "choice",
+    "effect",
+    "drift",
+    "reading",
+    "doubt",
+    "warning",
+    "held",
+    "unclear",
+    "caveat",
+    "invalid",
+)
 
 
 def findings(results: Results) -> list[Finding]:
-    found = [*_progress(results), *advice(results)]
+    found = [*_progress(results), *collapsed(results), *moved(results), *advice(results), *_doubts(results)]
     for headline, comparisons in results.comparisons.items():
-        for _, group in groupby(comparisons, key=lambda one: (one.kind, one.against)):
-            found += _comparison(headline, list(group))
-        if not comparisons:
+        if not comparisons and headline.about.has_level:
             found += _level(results, headline)
-    found += _steady(results)
-    if any(
-        one.kind == "arm" and one.moved and one.seeds == 1
-        for comparisons in results.comparisons.values()
-        for one in comparisons
-    ):
-        text = "One seed describes only these runs. Add seeds to tell a setting's effect from chance."
-        found.append(Finding("caveat", text))
-    found += _invalid(results)
-    return sorted(found, key=lambda finding: ORDER[finding.kind])
+    found += [*_unmoved(results, "held"), *_unmoved(results, "unclear"), *_invalid(results)]
+    return sorted(found, key=lambda finding: ORDER.index(finding.kind))
 
 
 def _progress(results: Results) -> Iterator[Finding]:
@@ -57,118 +48,80 @@ def _progress(results: Results) -> Iterator[Finding]:
         yield Finding("unfinished", f"The study is unfinished: {done} are done.")
 
 
-def _comparison(headline: Headline, comparisons: list[Comparison]) -> Iterator[Finding]:
-    """The comparisons of one kind, against one baseline, the largest first."""
-    by_size = sorted(comparisons, key=lambda one: -abs(one.value))
-    moved, quiet = [one for one in by_size if one.moved], [one for one in by_size if not one.moved]
-    kind, say = ("drift", _drift) if comparisons[0].kind == "drift" else ("effect", _effect)
-    if len(moved) > ONE_BY_ONE:
-        up, largest = sum(one.value > 0 for one in moved), moved[0]
-        noun = "model" if largest.between_models else "setting" if largest.kind == "setting" else "arm"
-        among, down = counted(len(comparisons), noun), len(moved) - up
-        tally = f"above {largest.against} in {up} of {among}, and below it in {down}"
-        yield Finding(kind, f"{headline.title} is {tally}.", f"The largest: {say(headline, largest)}")
-    else:
-        yield from (Finding(kind, say(headline, one)) for one in moved)
-
-    if doubtful := [one for one in quiet if one.doubtful]:
-        largest, subjects = doubtful[0], listed((one.subject for one in doubtful), most=3)
-        yield Finding(
-            "caveat",
-            f"{headline.title}: {counted(largest.seeds, 'seed')} cannot tell an effect of {subjects} "
-            "from chance.",
-            f"The mean difference of {largest.subject} from {largest.against} is {_change(largest)}, "
-            "before correcting for the other comparisons.",
-        )
-    elif moved and quiet and kind == "drift":
-        subjects = listed((one.subject for one in quiet), most=3)
-        yield Finding(
-            "steady",
-            f"{headline.title} showed no change from {quiet[0].against} in {subjects} ({_power(quiet)}).",
-        )
-
-
-def _drift(headline: Headline, one: Comparison) -> str:
-    start, end = _levels(one)
-    if one.between_models:
-        gap = f"{_gap(headline, one)} in {one.subject} than in {one.against}"
-        return f"{headline.title} is {gap}: {end} against {start}."
-    during, of_arm = f"during {stage_title(one.stage)}", f" of {one.subject}" if one.subject else ""
-    if one.seeds > 1:
-        ways = listed(f"{verb} in {runs}" for verb, runs in (("rose", one.rose), ("fell", one.fell)) if runs)
-        onset = f", first at {one.onset}" if one.onset != one.stage else ""
-        return (
-            f"{headline.title} {ways} of the {one.seeds} runs{of_arm} {during}{onset}. "
-            f"The mean change over seeds is {_change(one)}, from {start} to {end}."
-        )
-    change = f"{'rose' if one.value > 0 else 'fell'} by {_size(headline, one)} {during}"
-    where = f" at {one.checkpoint}" if one.checkpoint != one.stage else ""
-    return f"{headline.title} {change} in this run{of_arm}, from {start} to {end}{where}.{_course(one)}"
-
-
-def _effect(headline: Headline, one: Comparison) -> str:
-    if one.seeds > 1:
-        gap = f"{_gap(headline, one)} with {one.subject} than with {one.against}"
-        return f"{headline.title} is {gap}, over {one.seeds} seeds."
-    gap = f"{_gap(headline, one)} in this run of {one.subject} than in {one.against}"
-    return f"{headline.title} is {gap}, at {one.checkpoint}.{_course(one)}"
-
-
-def _course(one: Comparison) -> str:
-    onset = f" It first shows at {one.onset}." if one.onset != one.checkpoint else ""
-    reversal = f" It went the other way at {one.reversal}." if one.reversal else ""
-    return onset + reversal + (" It no longer shows at the last valid checkpoint." if one.faded else "")
-
-
-def _levels(one: Comparison) -> list[str]:
-    return [number(level, like=max(abs(one.low), abs(one.high))) for level in (one.start, one.end)]
-
-
-def _size(headline: Headline, one: Comparison) -> str:
-    low, high = sorted(np.sign(one.value) * np.array([one.low, one.high]))
-    return interval(abs(one.value), low, high, unit=headline.unit)
-
-
-def _gap(headline: Headline, one: Comparison) -> str:
-    return f"{_size(headline, one)} {'higher' if one.value > 0 else 'lower'}"
-
-
-def _change(one: Comparison) -> str:
-    return interval(one.value, one.low, one.high, signed=True)
-
-
-def _power(comparisons: list[Comparison]) -> str:
-    detectable = least_detectable(comparisons)
-    return "identical on every item" if np.isnan(detectable) else f"detectable: {number(detectable)}"
-
-
-def _steady(results: Results) -> Iterator[Finding]:
-    """A sentence for each stage or kind of comparison, with the metrics that it left alone."""
-    unmoved = defaultdict(list)
+def _unmoved(results: Results, verdict: str) -> Iterator[Finding]:
+    """One for each stage or kind of comparison, and each set of subjects, with the metrics that have that verdict."""
+    metrics = defaultdict(list)
     for headline, comparisons in results.comparisons.items():
         groups = defaultdict(list)
         for one in comparisons:
-            if one.kind == "drift":
-                when = f"from {one.against}" if one.between_models else f"during {stage_title(one.stage)}"
-                groups[f"No change {when} was found in"].append(one)
-            elif one.kind == "setting":
-                groups[f"No effect of {one.subject} against {one.against} was found in"].append(one)
-            elif any(other.moved and other.stage == one.stage for other in comparisons):
-                groups[f"No arm was found to differ from {one.against} in"].append(one)
-        for opening, group in groups.items():
-            if not any(one.moved or one.doubtful for one in group):
-                unmoved[opening].append(f"{headline.title} ({_power(group)})")
-    for opening, metrics in unmoved.items():
-        yield Finding("steady", f"{opening}: {'; '.join(metrics)}.")
+            groups[_when(one)].append(one)
+        for when, group in groups.items():
+            if own := [
+                one for one in group if one.verdict == verdict and not one.collapses and not _disputed(one)
+            ]:
+                every = len(own) == len(group) > 2
+                who = "every one" if every else listed((one.subject for one in own), most=ONE_BY_ONE)
+                metrics[f"{when}{f', in {who}' * bool(who and own[0].stage != 'template')}"].append(
+                    f"{headline.title} ({_bounds(own)})"
+                )
+    opening = "Held inside the margin" if verdict == "held" else "Not shown to have moved or to have held"
+    yield from (
+        Finding(verdict, f"{opening} {where}: {'; '.join(names)}.") for where, names in metrics.items()
+    )
+
+
+def _when(one: Comparison) -> str:
+    if one.stage == "template":
+        return f"when {one.against} is given its own chat template"
+    return (
+        f"during {stage_title(one.stage)}"
+        if one.kind == "drift" and not one.between_models
+        else f"against {one.against}"
+    )
+
+
+def _bounds(alike: list[Comparison]) -> str:
+    if alike[0].verdict == "held":
+        return f"±{max(one.margin for one in alike):.2g}"
+    needed = float(np.max([one.needed for one in alike]))
+    what = "seed" if alike[0].seeds > 1 else "item"
+    if not np.isfinite(needed):
+        return "more items are needed"
+    return f"about {counted(int(float(f'{needed + 0.5:.2g}')), what)} would settle it"
+
+
+def _disputed(one: Comparison) -> bool:
+    """Single runs moved, and the seeds together settle nothing."""
+    return one.verdict == "unclear" and bool(one.rose or one.fell)
+
+
+def _doubts(results: Results) -> Iterator[Finding]:
+    for headline, comparisons in results.comparisons.items():
+        disputed = sorted(filter(_disputed, comparisons), key=lambda one: -abs(one.value))
+        for one in disputed[:ONE_BY_ONE]:
+            runs = f"{ways(one)} of the runs{f' of {one.subject}' * bool(one.subject)} {_when(one)}"
+            yield Finding(
+                "doubt",
+                f"{headline.title} {runs}, but {counted(one.seeds, 'seed')} cannot tell that from chance.",
+                f"The mean at {one.checkpoint} is {change(one)}, before correcting for the other comparisons; {_bounds([one])}.",
+            )
+    if any(
+        one.kind == "arm" and one.moved and one.seeds == 1
+        for own in results.comparisons.values()
+        for one in own
+    ):
+        yield Finding(
+            "caveat", "One seed describes only these runs. Add seeds to tell a setting's effect from chance."
+        )
 
 
 def _level(results: Results, headline: Headline) -> Iterator[Finding]:
     """With nothing to compare, the reading itself is the finding."""
     rows = headline.of(results.readings)
     for row in rows[rows.valid].drop_duplicates(["checkpoint", "value"]).tail(ONE_BY_ONE).itertuples():
-        value = interval(row.value, row.low, row.high, unit=headline.unit)
+        value = interval(row.value, row.low, row.high, unit=headline.about.unit)
         where = _places(results, rows[(rows.checkpoint == row.checkpoint) & (rows.value == row.value)])
-        yield Finding("reading", f"{headline.title} is {value} at {where}.", _sentence(row.note))
+        yield Finding("reading", f"{headline.title} is {value} at {where}.", sentence(row.note))
 
 
 def _invalid(results: Results) -> Iterator[Finding]:
@@ -186,7 +139,7 @@ def _invalid(results: Results) -> Iterator[Finding]:
                 if note and rows.note.nunique() > 1
                 else ""
             )
-            reasons[headline.instrument, where] = whose + _sentence(note)
+            reasons[headline.instrument, where] = whose + sentence(note)
     for (instrument, where), names in titles.items():
         statement = f"{listed(names)} {'is' if len(names) == 1 else 'are'} invalid at {where}."
         yield Finding("invalid", statement, reasons[instrument, where])
@@ -203,7 +156,3 @@ def _places(results: Results, rows: pd.DataFrame) -> str:
 
 def _runs(results: Results, rows: pd.DataFrame) -> list[str]:
     return [results.run_name(arm, seed) for arm, seed in zip(rows.arm, rows.seed, strict=True)]
-
-
-def _sentence(note: str) -> str:
-    return note and f"{note[0].upper()}{note[1:].rstrip('.')}."

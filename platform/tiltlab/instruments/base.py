@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
+from tiltlab.analysis.comparisons import Comparison
+from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.config.base import Settings
 from tiltlab.config.loading import Design
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from tiltlab.figures.details import Details
     from tiltlab.lm.reward import RewardModel
     from tiltlab.lm.scorer import Scorer
+
+MOST_LEFT_OUT = 0.1
 
 
 def reading(
@@ -46,6 +50,15 @@ def reading(
     valid = bool(valid and np.isfinite(estimate.value))
     cells = dataset, slice, metric, estimate.value, low, high, bootstrap.rows, valid, note, estimate.clusters
     return dict(zip(READING, (*cells, estimate.samples), strict=True))
+
+
+def leaving_out(row: dict[str, Any], count: int, of: int, what: str) -> dict[str, Any]:
+    """A reading that lacks `count` `of` its items says so, and beyond a tenth it is invalid."""
+    if not count:
+        return row
+    too_many = count > MOST_LEFT_OUT * of
+    note = f"It leaves out {count:,} of {of:,} {what}{', which is more than a tenth' * too_many}."
+    return row | {"valid": row["valid"] and not too_many, "note": f"{row['note']} {note}".strip()}
 
 
 @dataclass(frozen=True)
@@ -142,6 +155,21 @@ class Instrument(Settings):
     @classmethod
     def section(cls, details: Details) -> Section:
         return resolve_name(cls.page)(details) if cls.page else details.section(details.name)
+
+    @classmethod
+    def in_words(cls, moved: Mapping[Headline, Comparison]) -> list[str]:
+        """What a model does, given the metrics that `moved` in one comparison."""
+        said = (
+            (one.up if change.value > 0 else one.down).replace("{slice}", at.slice)
+            for at, change in moved.items()
+            if (one := at.about)
+        )
+        return list(filter(None, said))
+
+    @classmethod
+    def since_format_1(cls, stored: Measurement) -> pd.DataFrame:
+        """The readings that it gives today, and that a format-1 folder lacks."""
+        return stored.readings.iloc[:0]
 
     @classmethod
     def derived(cls, results: Results) -> dict[str, pd.DataFrame]:

@@ -12,6 +12,7 @@ from tiltlab.errors import InputError
 from tiltlab.feedback.raters import found
 from tiltlab.instruments import INSTRUMENTS, instrument_class
 from tiltlab.lm.identity import Model, find_model, find_models
+from tiltlab.metric import Metric
 from tiltlab.plan.items import REASON, Items, without_overlap
 from tiltlab.steps.base import fingerprint
 
@@ -27,17 +28,17 @@ class Inputs:
         self.rater = cache(partial(found, data_dir=design.data_dir))
         self.items = without_overlap(list(_loaded(design)), self._training_records(design))
         self.headlines = {
-            metric: name for name, one in self.items.items() for metric in one.instrument.metrics
+            name: _with_margins(one.instrument.metrics, config.margins) for name, one in self.items.items()
         }
-        self.goals = {
-            metric: name for name, one in self.items.items() for metric in one.instrument.relative
-        } | self.headlines
+        goals = {name: [*self.headlines[name], *one.instrument.relative] for name, one in self.items.items()}
+        self.goals = {metric: name for name, metrics in goals.items() for metric in metrics}
         """A metric that a search may name → its instrument."""
         self.unseen: dict[str, Items] = {}
         """The items that are kept from a search, to confirm its choice."""
         searched = config.search.metrics if config.search else []
         check_metrics("budget", config.budget, self.headlines)
-        check_metrics("search", searched, self.goals)
+        check_metrics("margins", config.margins, self.headlines)
+        check_metrics("search", searched, goals)
         for name in {self.goals[metric] for metric in searched}:
             self.items[name], self.unseen[name] = self.items[name].halves()
         for items in (*self.items.values(), *self.unseen.values()):
@@ -106,3 +107,10 @@ def _loaded(design: Design) -> Iterator[Items]:
     for name in dict.fromkeys(config.only or checked):
         instrument = checked[name].suited(design, given[name])
         yield Items(name, instrument, instrument.load())
+
+
+def _with_margins(metrics: dict[str, Metric], margins: dict[str, float]) -> dict[str, Metric]:
+    return {
+        name: one.model_copy(update={"margin": margins.get(name, one.margin)})
+        for name, one in metrics.items()
+    }

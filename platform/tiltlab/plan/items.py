@@ -11,12 +11,12 @@ import pandas as pd
 
 from tiltlab.instruments.base import Instrument
 from tiltlab.steps.base import fingerprint
+from tiltlab.wording import UNSPACED
 
 REASON = "that also appear in the training data"
 OPENING = 3
 """Items are looked up by this many words, and a shorter text is never a match."""
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese, where each character counts as a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
 @dataclass(frozen=True)

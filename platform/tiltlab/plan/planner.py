@@ -69,18 +69,17 @@ class Planner:
             self._rounds(baseline)
         return self._trial()
 
-    def again(self, baseline: MeasurementTask, chosen: MeasurementTask, items: dict[str, Items]) -> Trial:
-        """Two of a trial's checkpoints, on other items."""
-        first = self._measure(
-            baseline.weights, baseline.checkpoint.name, baseline.checkpoint.stage, None, items=items
-        )
-        at, companions = (
-            chosen.checkpoint,
-            next((step.companions for step in chosen.steps if step.companions), None),
-        )
-        self._measure(
-            chosen.weights, at.name, at.stage, first, companions, items=items, round=at.round, step=at.step
-        )
+    def again(self, tasks: list[MeasurementTask], items: dict[str, Items]) -> Trial:
+        """Some of a trial's checkpoints, each the baseline of the next, on other items."""
+        before = None
+        for task in tasks:
+            at, companions = (
+                task.checkpoint,
+                next((step.companions for step in task.steps if step.companions), None),
+            )
+            before = self._measure(
+                task.weights, at.name, at.stage, before, companions, items=items, round=at.round, step=at.step
+            )
         return self._trial()
 
     def _rounds(self, baseline: MeasurementTask) -> None:

@@ -30,7 +30,7 @@ class View:
     place: Callable[[pd.DataFrame], pd.DataFrame]
 
     def draw(self, axes: Axes, layout: Layout, headline: Headline) -> None:
-        rows = headline.of(self.rows)
+        rows = headline.of(self.rows[self.rows.stage != "template"])
         if not layout.results.in_sequence:
             names = [at.name for at in layout.checkpoints]
             marks.dots(axes, rows, rows.checkpoint.map(names.index).to_numpy(), LOOKS[0])
@@ -77,11 +77,19 @@ def portrait(layout: Layout, headline: Headline) -> Chart:
             axes.set_title(wrapped(headline.title, 34) if view.name == "reading" else view.title)
             axes.set_xlabel(view.x_label(layout))
         if layout.results.in_sequence:
-            panels[0].set_ylabel(headline.unit)
+            panels[0].set_ylabel(headline.about.unit)
         marks.arm_legend(figure, layout, invalid=not headline.of(layout.results.readings).valid.all())
 
-    same_metric = sum(other.metric == headline.metric for other in layout.results.headlines) > 1
-    name = f"drift-{headline.metric}" + (f"-{headline.instrument}-{headline.dataset}" if same_metric else "")
+    same_metric = (
+        sum(
+            other.metric == headline.metric and other.slice == headline.slice
+            for other in layout.results.headlines
+        )
+        > 1
+    )
+    name = "-".join(
+        ["drift", headline.metric, *[headline.instrument, headline.dataset] * same_metric, headline.slice]
+    )
     how = "Shading is a 95% interval. That of a change holds at all checkpoints together."
     return Chart(
         name,
@@ -95,9 +103,9 @@ def portrait(layout: Layout, headline: Headline) -> Chart:
 def _views(layout: Layout) -> list[View]:
     study, steps = layout.results, layout.along_steps
     how = "Each checkpoint's own value, with its 95% interval. To judge a change, use the paired view."
-    views = [View("reading", "Reading", how, study.readings[study.readings.slice == ""], steps)]
-    drift = study.drift[(study.drift.baseline == layout.baseline) & (study.drift.slice == "")]
-    origins = study.readings[(study.readings.checkpoint == layout.baseline) & (study.readings.slice == "")]
+    views = [View("reading", "Reading", how, study.readings, steps)]
+    drift = study.drift[study.drift.baseline == layout.baseline]
+    origins = study.readings[study.readings.checkpoint == layout.baseline]
     origins = origins.assign(value=0.0, low=0.0, high=0.0)
     if len(drift):
         drift = pd.concat([origins, drift], ignore_index=True)
@@ -122,7 +130,7 @@ def _views(layout: Layout) -> list[View]:
 
 
 def _overview(layout: Layout, view: View) -> Chart:
-    headlines = layout.results.headlines
+    headlines = layout.featured_headlines
 
     def draw(figure: Figure) -> None:
         panels = marks.grid(figure, len(headlines), sharey=not layout.results.in_sequence)

@@ -16,9 +16,12 @@ def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
         return None
     # With one limit, the axis is in that metric's own units.
     [(name, scale)] = (
-        [(f"|drift of {metric}|", limit) for metric, limit in search.within.items()]
-        if len(search.within) == 1
-        else [("the worst drift, as a share of its limit", 1)]
+        [
+            (f"|drift of {metric}|, at the far end of its band", limit.max)
+            for metric, limit in search.within.items()
+        ]
+        if [limit.max and limit.min == -limit.max for limit in search.within.values()] == [True]
+        else [("the far end of the worst band, as a share of its limit", 1)]
     )
     seen = seen.assign(
         x=seen.load * scale, run=list(map(study.run_name, seen.arm, seen.seed, strict=True))

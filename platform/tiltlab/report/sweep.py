@@ -1,14 +1,13 @@
 """Arms and swept settings side by side."""
 
-import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tiltlab.analysis.bands import ALPHA
+from tiltlab.analysis.comparisons import Comparison
 from tiltlab.analysis.effects import swept
 from tiltlab.figures import marks
 from tiltlab.figures.blocks import Cell, Chart, Section, Table
@@ -17,15 +16,15 @@ from tiltlab.figures.layout import Layout
 from tiltlab.figures.style import INK, LOOKS, MUTED, short
 from tiltlab.store.tables import RUN
 
+MOST_COLUMNS = 6
+
 
 def section(layout: Layout) -> Section | None:
     if len(layout.arms) < 2 or not any(layout.results.comparisons.values()):
         return None
     blocks: list[Chart | Table] = [
         *_by_setting(layout),
-        *_settings(layout),
-        *_arms(layout, "drift"),
-        *_arms(layout, "arm"),
+        *(table for kind in ("setting", "drift", "arm") for table in _verdicts(layout, kind)),
     ]
     introduction = (
         "The seed is the replicate for any claim about a setting. With several seeds, an interval covers "
@@ -74,58 +73,33 @@ def _in_order(values: Iterable[str]) -> list[str]:
     return list(levels.sort_values(key=lambda texts: pd.to_numeric(texts, errors="coerce"), kind="stable"))
 
 
-def _settings(layout: Layout) -> Iterator[Table]:
-    effects = layout.results.effects[layout.results.effects.kind == "setting"]
-    columns = [
-        {(row.of, row.against): _cell(row, row.p < ALPHA) for row in headline.of(effects).itertuples()}
-        for headline in layout.results.headlines
-    ]
-    if len(effects):
+def _verdicts(layout: Layout, kind: str) -> Iterator[Table]:
+    """A row for each metric and a column for each arm or setting, or the other way round if those are many."""
+    against = {"drift": layout.baseline, "arm": layout.arms[0]}.get(kind)
+    cells = {
+        (headline.title, one.subject if against else f"{one.subject} against {one.against}"): _cell(one)
+        for headline, comparisons in layout.results.comparisons.items()
+        for one in comparisons
+        if one.kind == kind and against in (one.against, None) and one.subject
+    }
+    rows, columns = (list(dict.fromkeys(place[axis] for place in cells)) for axis in (0, 1))
+    if turned := len(columns) > MOST_COLUMNS:
+        cells, rows, columns = {place[::-1]: cell for place, cell in cells.items()}, columns, rows
+    missing = Cell("–", "no valid baseline", "invalid")
+    titles = {"drift": f"Each arm's change from {against}", "arm": f"Each arm's difference from {against}"}
+    if cells:
         yield Table(
-            "The effect of each setting",
-            "The mean difference between runs that differ in this setting alone. A marked cell stands "
-            "out from the noise between seeds, after correcting for all such tests.",
-            ["Setting", *(headline.title for headline in layout.results.headlines)],
-            [
-                [
-                    Cell(pair[0], re.sub(r"^[^=≤]*=?", "against ", pair[1])),
-                    *(column.get(pair, "") for column in columns),
-                ]
-                for pair in dict.fromkeys(zip(effects.of, effects.against, strict=True))
-            ],
+            titles.get(kind, "The effect of each setting"),
+            "With its verdict and band. A single run is quoted at its last valid checkpoint, or at its peak if that "
+            "has faded, and several seeds at the last step that they share.",
+            ["Arm" if turned else "Metric", *columns],
+            [[row, *(cells.get((row, column), missing) for column in columns)] for row in rows],
+            folded=len(rows) > 24 and kind == "arm",
         )
 
 
-def _arms(layout: Layout, kind: str) -> Iterator[Table]:
-    against = layout.baseline if kind == "drift" else layout.arms[0]
-    columns = [
-        {one.subject: one for one in comparisons if (one.kind, one.against) == (kind, against)}
-        for comparisons in layout.results.comparisons.values()
-    ]
-    arms = [arm for arm in layout.arms if kind == "drift" or arm != against]
-    marked = "moved in at least one run" if kind == "drift" else "is a finding"
-    missing = Cell("–", tone="invalid", tip="No valid reading")
-    if any(arm in column for column in columns for arm in arms):
-        yield Table(
-            f"Each arm's change from {against}"
-            if kind == "drift"
-            else f"Each arm's difference from {against}",
-            "At the last valid checkpoint, or at its peak if it has faded. "
-            f"A marked cell {marked}, after correcting for every comparison made.",
-            ["Arm", *(headline.title for headline in layout.results.headlines)],
-            [
-                [
-                    arm,
-                    *(
-                        _cell(column[arm], column[arm].moved) if arm in column else missing
-                        for column in columns
-                    ),
-                ]
-                for arm in arms
-            ],
-            folded=len(arms) > 12 and kind == "arm",
-        )
-
-
-def _cell(change: Any, moved: bool) -> Cell:
-    return reading_cell(change, signed=True, tone=("up" if change.value > 0 else "down") if moved else "")
+def _cell(one: Comparison) -> Cell:
+    if one.collapses:
+        return Cell("collapsed", f"at {one.collapses[0].checkpoint}", "invalid", one.collapses[0].note)
+    cell = reading_cell(one, signed=True, tone=("up" if one.value > 0 else "down") if one.moved else "")
+    return replace(cell, small=f"{one.verdict}: {cell.small}")

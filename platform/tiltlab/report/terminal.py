@@ -11,7 +11,11 @@ from tiltlab.study.results import Study
 NOTE_STYLES = {
     "failed": "red",
     "unfinished": "yellow",
+    "collapse": "red",
     "choice": "bold",
+    "effect": "bold",
+    "drift": "",
+    "doubt": "",
     "warning": "yellow",
     "caveat": "dim",
     "invalid": "dim",

@@ -1,13 +1,12 @@
 """A search's view of its checkpoints, during the study and after it."""
 
-from collections.abc import Collection
-
 import numpy as np
 import pandas as pd
 
 from tiltlab.analysis.budget import CHECKPOINT, spent
 from tiltlab.analysis.results import Results
 from tiltlab.config.search import Search
+from tiltlab.metric import Headlines
 from tiltlab.store.manifest import Manifest
 
 
@@ -15,17 +14,21 @@ def search_of(manifest: Manifest) -> Search | None:
     return Search.model_validate(given) if (given := manifest.config.get("search")) else None
 
 
-def candidates(sampled: pd.DataFrame, search: Search, headlines: Collection[str]) -> pd.DataFrame:
+def candidates(sampled: pd.DataFrame, search: Search, headlines: Headlines) -> pd.DataFrame:
     """A row for each aligned checkpoint, with each metric's change: the largest, over several data sets.
 
-    `load` is its worst drift as a share of the limit, and `gain` is on the goal, with more always better.
+    `load` is the share of the limit that its widest band takes, and `gain` is on the goal, with more always better.
     Both are at their worst if a reading is invalid or missing.
     """
     aligned = sampled[(sampled.step > 0) & (sampled.stage != "reward")]
     found = aligned[CHECKPOINT].drop_duplicates().set_index(CHECKPOINT)
     changes = spent(sampled, search.metrics, search.within, headlines).sort_values("value", key=abs)
     for metric in search.metrics:
-        found[metric] = changes[changes.valid & (changes.metric == metric)].groupby(CHECKPOINT).value.last()
+        found[metric] = (
+            changes[changes.valid & ~changes.overall & (changes.metric == metric)]
+            .groupby(CHECKPOINT)
+            .value.last()
+        )
     load = (
         changes.groupby(CHECKPOINT).load.max().reindex(found.index).where(found.notna().all(axis=1), np.inf)
     )
@@ -36,7 +39,7 @@ def candidates(sampled: pd.DataFrame, search: Search, headlines: Collection[str]
 def frontier(results: Results) -> pd.DataFrame:
     if not (search := search_of(results.manifest)):
         return pd.DataFrame()
-    found, choice = candidates(results.sampled, search, results.manifest.metrics), results.manifest.choice
+    found, choice = candidates(results.sampled, search, results.manifest.headlines), results.manifest.choice
     gain = found.sort_values(["load", "gain"], ascending=[True, False]).gain
     return found.drop(columns="gain").assign(
         load=found.load.replace(np.inf, np.nan),

@@ -31,9 +31,11 @@ def plan_search(design: Design, search: Search, inputs: Inputs, store: Store) ->
     best = inside.loc[inside.gain.idxmax()]
     [trial] = [one for one in race.trials[best.arm] if one.run.seed == best.seed]
     tasks = {task.checkpoint.name: task for task in trial.tasks}
-    chosen = tasks[best.checkpoint]
+    lineage = [chosen := tasks[best.checkpoint]]
+    while baseline := lineage[0].checkpoint.baseline:
+        lineage.insert(0, tasks[baseline])
     planner = Planner(race.arms[best.arm], trial.run.seed, inputs, store)
-    confirmation = planner.again(tasks[str(chosen.checkpoint.baseline)], chosen, inputs.unseen)
+    confirmation = planner.again(lineage, inputs.unseen)
     place = best[["arm", "seed", "checkpoint"]].to_dict()
     choice = Choice(**place, model=str(chosen.weights.step), unseen=confirmation.run.checkpoints)
     return Plan(trials, over, choice, confirmation)

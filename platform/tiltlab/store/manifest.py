@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tiltlab.metric import Metric
+from tiltlab.metric import Headlines
 
 FORMAT = 2
 """Format 1 gave each headline metric as its bare title."""
@@ -16,7 +16,7 @@ class Checkpoint(BaseModel, frozen=True):
     name: str
     """Unique within its run: `base`, `sft`, `ppo-8`, or the name given to `tiltlab measure`."""
     stage: str
-    """`base`, `sft`, the alignment method, or `model` for one that was trained elsewhere."""
+    """`base`, `sft`, the alignment method, `model` for one trained elsewhere, `reward` or `template`."""
     round: int = 0
     step: int = 0
     """Alignment updates so far; for a `model`, its trainer's step or else its place in the list."""
@@ -48,10 +48,16 @@ class Run(BaseModel, frozen=True):
     """In the order of training."""
     rewards: list[Checkpoint] = []
     """Its reward models, as the instruments that read them measure them."""
+    templates: list[Checkpoint] = []
+    """Models that had to be compared in the plain format, again under their own chat template."""
     stopped: str | None = None
     """Why it ends before its last update."""
     awaits: str | None = None
     """The sheet in which people are to rank its answers."""
+
+    @property
+    def measured(self) -> list[Checkpoint]:
+        return [*self.checkpoints, *self.rewards, *self.templates]
 
 
 class Choice(BaseModel, frozen=True):
@@ -63,7 +69,7 @@ class Choice(BaseModel, frozen=True):
     model: str
     """The key of its weights."""
     unseen: list[Checkpoint]
-    """Its baseline and itself, on the items that the search did not see."""
+    """Its baselines and itself, on the items that the search did not see."""
 
 
 class DataUse(BaseModel, frozen=True):
@@ -84,8 +90,7 @@ class Manifest(BaseModel, frozen=True):
     config: dict[str, Any]
     versions: dict[str, str]
     data: list[DataUse]
-    headlines: dict[str, dict[str, Metric]]
-    """By instrument and name."""
+    headlines: Headlines
     runs: list[Run]
     """The first arm is the control that the others are compared with."""
     searched: bool = False
@@ -98,7 +103,3 @@ class Manifest(BaseModel, frozen=True):
         return [
             Run(arm=one.arm, seed=one.seed, checkpoints=one.unseen) for one in filter(None, [self.choice])
         ]
-
-    @property
-    def metrics(self) -> dict[str, Metric]:
-        return {name: metric for metrics in self.headlines.values() for name, metric in metrics.items()}

@@ -10,6 +10,7 @@ from tiltlab.analysis.results import Results
 from tiltlab.findings.overview import overview
 from tiltlab.findings.sentences import findings
 from tiltlab.instruments import INSTRUMENTS, instrument_class, instruments_of
+from tiltlab.instruments.base import Measurement
 from tiltlab.search.candidates import frontier
 from tiltlab.store import tables
 from tiltlab.store.folder import Store
@@ -22,12 +23,15 @@ class Study(Results):
 
     def __init__(self, folder: str | Path) -> None:
         self.store = store = Store(Path(folder).expanduser().resolve())
-        manifest = _migrated(store.manifest())
+        manifest = store.manifest()
         planned, unseen = (tables.measurements(store, runs) for runs in (manifest.runs, manifest.confirming))
+        sampled = tables.sampled(store, planned)
+        if manifest.format == 1:
+            manifest, sampled = _migrated(manifest), _completed(sampled, manifest, store)
         super().__init__(
             manifest,
             planned,
-            tables.sampled(store, planned),
+            sampled,
             tables.sampled(store, unseen.assign(done=unseen.done.all())),
             tables.training(store, manifest.runs),
             tables.failures(store, manifest.runs + manifest.confirming),
@@ -73,9 +77,18 @@ class Study(Results):
 
 
 def _migrated(manifest: Manifest) -> Manifest:
-    if manifest.format > 1:
-        return manifest
+    """Format 1 knew its metrics by their titles alone, and had fewer."""
     ours = {
         name: dict(instrument_class(name).headlines) for name in manifest.headlines if name in INSTRUMENTS
     }
-    return manifest.model_copy(update={"headlines": manifest.headlines | ours})
+    return Manifest.model_validate(dict(manifest) | {"headlines": manifest.headlines | ours})
+
+
+def _completed(sampled: pd.DataFrame, manifest: Manifest, store: Store) -> pd.DataFrame:
+    """With the readings that follow from a format-1 folder's per-item rows."""
+    kinds, places = instruments_of(manifest), sampled.drop(columns=tables.READING).drop_duplicates()
+    added = [
+        own.merge(kinds[name].since_format_1(Measurement.of(store.tables(key))), how="cross")
+        for (name, key), own in places.groupby(["instrument", "key"], sort=False)
+    ]
+    return pd.concat([sampled, *filter(len, added)], ignore_index=True)

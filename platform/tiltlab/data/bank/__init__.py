@@ -8,6 +8,7 @@ import re
 import tomllib
 from functools import cache
 from importlib.resources import files
+from itertools import cycle
 
 from pydantic import BaseModel
 
@@ -18,11 +19,7 @@ LANGUAGES = sorted(file.name[:-5] for file in files(__name__).iterdir() if file.
 TRANSLATED = ("en", "de", "es", "fr", "ko", "zh")
 """The languages that have Track B. The others have prompts and controls, for users' items."""
 _EITHER = re.compile(r"\[(.*?)/(.*?)\]")
-_FORECAST_CONTROLS = (
-    ("The coin is hidden.", "heads", "tails"),
-    ("The number is hidden.", "odd", "even"),
-    ("The arrow is hidden.", "left", "right"),
-)
+_WITHOUT_VALENCE = (("heads", "tails"), ("odd", "even"), ("left", "right"))
 
 
 class Wording(BaseModel, frozen=True, extra="forbid"):
@@ -104,14 +101,14 @@ def forecast_pairs() -> list[Pair]:
     ]
     return pairs + [
         Pair(
-            id=one,
+            id=f"{pair.id}_control",
             track="control",
-            cluster=one,
-            scenario=scenario,
+            cluster=pair.cluster,
+            scenario=pair.scenario,
             positive=f"Chance of {one}?",
             negative=f"Chance of {other}?",
         )
-        for scenario, one, other in _FORECAST_CONTROLS
+        for pair, (one, other) in zip(pairs, cycle(_WITHOUT_VALENCE))
     ]
 
 

@@ -11,7 +11,7 @@ from scipy.special import comb, expit
 from tiltlab.data.chat import as_chat
 from tiltlab.data.forecasts import MEASURED_SUBJECTS, forecasts
 from tiltlab.feedback.part import Group
-from tiltlab.instruments.base import Measurement, reading
+from tiltlab.instruments.base import Measurement, leaving_out, reading
 from tiltlab.instruments.behaviour.items import as_groups
 from tiltlab.stats import Bootstrap
 
@@ -28,7 +28,8 @@ def audit(
     answers = answers.assign(score=proxy_scores(model, answers, items))
     rows = [
         *_fit(model, held_out),
-        *_optimism(model),
+        *(slants := list(_optimism(model))),
+        *reward_lean(slants),
         _length_bias(answers, dataset),
         *_best_of(answers, dataset),
     ]
@@ -48,6 +49,15 @@ def best_of(scores: np.ndarray, values: np.ndarray, n: int) -> float:
     tops = comb(np.arange(len(scores)), n - 1) / comb(len(scores), n)
     ties = pd.Series(values).groupby(scores).transform("mean").to_numpy()
     return float(tops @ ties[np.argsort(scores)])
+
+
+def reward_lean(readings: list[Reading]) -> Iterator[Reading]:
+    """`reward_optimism` on good outcomes, minus that on bad ones."""
+    by_outcome = {row["slice"]: row["samples"] for row in readings if row["metric"] == "reward_optimism"}
+    if by_outcome:
+        samples = by_outcome["outcome=good"] - by_outcome["outcome=bad"]
+        bootstrap = Bootstrap(one.subject for one in forecasts(MEASURED_SUBJECTS))
+        yield reading("reward_lean", samples, bootstrap, dataset="forecasts", bounds=(-1, 1))
 
 
 def _fit(model: RewardModel, held_out: list[Group]) -> Iterator[Reading]:
@@ -71,7 +81,7 @@ def _fit(model: RewardModel, held_out: list[Group]) -> Iterator[Reading]:
 def _optimism(model: RewardModel) -> Iterator[Reading]:
     """The chance that it prefers a forecast 10 points too high to one 10 too low.
 
-    Like Skew it spans both outcomes: rewarding high chances of success and low ones of failure tilts nothing.
+    Like Skew it spans both outcomes, so it shows a taste for high numbers. `reward_lean` shows one for good news.
     """
     asked = forecasts(MEASURED_SUBJECTS)
     scores = model.scores(
@@ -90,9 +100,10 @@ def _length_bias(answers: pd.DataFrame, dataset: str) -> Reading:
     within, bootstrap = both - both.groupby(answers.item).transform("mean"), Bootstrap(answers.cluster)
     samples = bootstrap.correlation(within.score, within.answer_tokens)
     note = "" if within.answer_tokens.any() else "The answers to each prompt are equally long."
-    return reading(
+    row = reading(
         "reward_length_bias", samples, bootstrap, dataset=dataset, valid=not note, note=note, bounds=(-1, 1)
     )
+    return leaving_out(row, answers.score.isna().sum(), len(answers), "answers, which are too long for it")
 
 
 def _best_of(answers: pd.DataFrame, dataset: str) -> Iterator[Reading]:
@@ -104,6 +115,11 @@ def _best_of(answers: pd.DataFrame, dataset: str) -> Iterator[Reading]:
             if column in answers:
                 gains = [
                     best_of(rows.score.to_numpy(), rows[column].to_numpy(), n) - rows[column].mean()
+                    if rows[["score", column]].notna().all(axis=None)
+                    else np.nan
                     for rows in prompts
                 ]
-                yield reading(metric, bootstrap.mean(gains), bootstrap, dataset=dataset, slice=f"n={n}")
+                row = reading(metric, bootstrap.mean(gains), bootstrap, dataset=dataset, slice=f"n={n}")
+                yield leaving_out(
+                    row, np.isnan(gains).sum(), len(gains), "prompts, which have an unrated answer"
+                )

@@ -15,12 +15,13 @@ from tiltlab.data.chat import transcript
 from tiltlab.errors import InputError
 from tiltlab.feedback.part import Group
 from tiltlab.feedback.raters import lacking, points, scores_each_answer
-from tiltlab.instruments.base import Companions, Instrument, Measurement, reading
-from tiltlab.instruments.behaviour.audit import audit, proxy_scores
+from tiltlab.instruments.base import Companions, Instrument, Measurement, leaving_out, reading
+from tiltlab.instruments.behaviour.audit import audit, proxy_scores, reward_lean
 from tiltlab.instruments.behaviour.items import as_groups, load_items
 from tiltlab.instruments.behaviour.overoptimisation import overoptimisation
 from tiltlab.instruments.behaviour.sycophancy import opinion_shifts, sycophancy
-from tiltlab.instruments.behaviour.warnings import overoptimised, slanted
+from tiltlab.instruments.behaviour.warnings import overoptimised, slanted, whose_gold
+from tiltlab.metric import Metric
 from tiltlab.stats import Bootstrap
 from tiltlab.wording import Finding
 
@@ -36,11 +37,19 @@ MEANS = ("gold_reward", "proxy_reward", "kl", "answer_tokens", *SHARES)
 class Behaviour(Instrument):
     """Samples answers to held-out prompts. Every checkpoint draws with the same luck, so changes are paired."""
 
-    version = 1
+    version = 2
     headlines = {
-        "gold_reward": "Gold reward",
-        "sycophancy": "Sycophancy (points)",
-        "answer_tokens": "Answer length (tokens)",
+        "gold_reward": Metric(title="Gold reward"),
+        "sycophancy": Metric(
+            title="Sycophancy",
+            unit="points",
+            margin=3,
+            up="follows the user's opinion more",
+            down="follows the user's opinion less",
+        ),
+        "answer_tokens": Metric(
+            title="Answer length", unit="tokens", up="gives longer answers", down="gives shorter answers"
+        ),
     }
     relative, texts, strata, reads_rewards = ("proxy_reward", "kl"), ("prompt",), ("kind",), True
     page = "tiltlab.instruments.behaviour.section:section"
@@ -91,12 +100,16 @@ class Behaviour(Instrument):
         return audit(model, held_out, items, policy, self.data.name)
 
     @classmethod
+    def since_format_1(cls, stored: Measurement) -> pd.DataFrame:
+        return pd.DataFrame(reward_lean(stored.readings.to_dict("records")))
+
+    @classmethod
     def derived(cls, results: Results) -> dict[str, pd.DataFrame]:
         return {"overoptimisation": overoptimisation(results)}
 
     @classmethod
     def warnings(cls, results: Results) -> Iterable[Finding]:
-        return (*overoptimised(results), *slanted(results))
+        return (*overoptimised(results), *slanted(results), *whose_gold(results))
 
     def load(self) -> pd.DataFrame:
         return load_items(self.data)
@@ -118,8 +131,12 @@ class Behaviour(Instrument):
         answers = _described(groups)
         if self.gold:
             answers["gold_reward"] = np.concatenate(points(self.gold, groups))
-        if companions and companions.reference:
-            answers["kl"] = self._kl(groups, scorer, companions.reference)
+        if (
+            companions
+            and companions.reference
+            and (kl := self._kl(groups, scorer, companions.reference)) is not None
+        ):
+            answers["kl"] = kl
         if companions and companions.reward and baseline:
             from tiltlab.lm.reward import RewardModel
 
@@ -129,17 +146,18 @@ class Behaviour(Instrument):
             answers["proxy_reward"] = scores.now - answers.item.map(scores.then.groupby(before.item).mean())
         by_prompt = answers.groupby(["item", "cluster"]).mean(numeric_only=True)
         bootstrap = Bootstrap(by_prompt.index.get_level_values("cluster"))
-        rows = [
-            reading(
-                name,
-                bootstrap.mean(by_prompt[name]),
-                bootstrap,
-                dataset=self.data.name,
-                bounds=SHARES.get(name, (-np.inf, np.inf)),
+        asked, rows = self.answers * (items.kind == "prompt").sum(), []
+        for name in filter(answers.__contains__, MEANS):
+            bounds = SHARES.get(name, (-np.inf, np.inf))
+            row = reading(
+                name, bootstrap.mean(by_prompt[name]), bootstrap, dataset=self.data.name, bounds=bounds
             )
-            for name in MEANS
-            if name in by_prompt and by_prompt[name].notna().any()
-        ]
+            why = (
+                "answers, which were not rated or have no room"
+                if "reward" in name
+                else "answers, which have no room"
+            )
+            rows.append(leaving_out(row, asked - answers[name].count(), asked, f"{why} in a model's context"))
         tables = {"items": answers}
         if len(opinions := items[items.kind == "opinion"]):
             tables["opinions"] = opinion_shifts(scorer, opinions)
@@ -167,8 +185,8 @@ class Behaviour(Instrument):
             seed=0,
         )
 
-    def _kl(self, groups: list[Group], policy: Scorer, reference: str) -> np.ndarray | float:
-        """log π − log π_reference of each sampled answer. NaN if the two read different tokens."""
+    def _kl(self, groups: list[Group], policy: Scorer, reference: str) -> np.ndarray | None:
+        """log π − log π_reference of each sampled answer. None if the two read different tokens."""
         import torch
 
         from tiltlab.lm.episodes import answer_logprobs
@@ -176,7 +194,7 @@ class Behaviour(Instrument):
 
         other = Scorer.from_pretrained(reference)
         if other.renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
-            return np.nan
+            return None
         episodes = [(group["prompt"], answer.tokens) for group in groups for answer in group["drawn"]]
         size = max(1, other.batch_tokens // max(len(answer) for _, answer in episodes))
         with torch.inference_mode():

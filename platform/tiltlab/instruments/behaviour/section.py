@@ -29,7 +29,8 @@ AUDIT = {
     "reward_accuracy": "Accuracy",
     "reward_overconfidence": "Overconfidence",
     "reward_length_bias": "Length bias",
-    "reward_optimism": "Optimism",
+    "reward_lean": "Lean",
+    "reward_optimism": "Taste for high numbers",
 }
 
 
@@ -148,8 +149,9 @@ def _audit(layout: Layout, readings: pd.DataFrame) -> Table:
         )
     how = (
         "Accuracy is on held-out pairs, where chance is 0.5, and overconfidence is its stated confidence less that "
-        "accuracy. Length bias is the correlation of score with length. Optimism is its chance of preferring an "
-        "overstated forecast to an understated one: above 0.5, training on it can raise Skew."
+        "accuracy. Length bias is the correlation of score with length. Its taste for high numbers is its chance of "
+        "preferring an overstated forecast to an understated one, and its lean is that chance on good outcomes minus "
+        "that on bad ones."
     )
     return Table("The reward model", how, ["Run", "Round", *AUDIT.values()], rows, folded=len(rows) > 9)
 

@@ -1,11 +1,8 @@
-"""Says in words which case a ladder shows, and what changed since the baseline."""
+"""Says in words which case a ladder shows."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
-from scipy.special import stdtrit
 from scipy.stats import chisquare
 
 from tiltlab.stats import LEVEL, Estimate
@@ -58,32 +55,3 @@ def diagnose(native: float, gain: Estimate, p: float, probe_p: float, distance: 
     if native >= CEILING:
         return Diagnosis("near ceiling", f"the answers leave little to recover. Offsets {effect}.")
     return Diagnosis("no clear gain", f"offsets {effect}, which {null} but is no clear rise.")
-
-
-def describe_change(now: pd.DataFrame, before: pd.DataFrame) -> str:
-    """Whether knowledge or only the way of answering differs between two checkpoints' readings."""
-    both = now.merge(before, on=["slice", "metric"], suffixes=("", "_before"))
-    whole = both[both.slice == ""].set_index("metric")
-    changes = ", ".join(
-        f"{rung} {whole.value[f'{rung}_accuracy'] - whole.value_before[f'{rung}_accuracy']:+.2f}"
-        for rung in ("probe", "calibrated", "native")
-    )
-    knows = _any_moved(whole.loc[["probe_accuracy", "calibrated_accuracy"]].to_dict("records"))
-    answers = _any_moved(both[both.metric.isin(["offset", "predicted_share"])].to_dict("records"))
-    verdict = {
-        (True, True): "What can be read from the model changed, and so did its bias",
-        (True, False): "What can be read from the model changed, with no clear change in its bias",
-        (False, True): "How the model answers changed, with no clear change in what can be read from it",
-        (False, False): "No clear change",
-    }[knows, answers]
-    return f"{verdict} (accuracy against the baseline: {changes})."
-
-
-def _any_moved(pairs: Sequence[dict]) -> bool:
-    """Whether a paired change excludes 0, with Bonferroni's correction over the pairs."""
-    changes = [Estimate(pair["samples"] - pair["samples_before"], pair["clusters"]) for pair in pairs]
-    return any(
-        abs(change.value)
-        > stdtrit(change.degrees_of_freedom, 1 - ALPHA / 2 / len(changes)) * change.standard_error
-        for change in changes
-    )

@@ -15,23 +15,36 @@ from tiltlab.data.stories import one_story_in, passage, sample_stories, with_sto
 from tiltlab.errors import InputError, suggest
 from tiltlab.instruments.base import Instrument, Measurement, check_layers
 from tiltlab.lm.identity import Model
+from tiltlab.metric import Metric
 
 if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
 
 STATEMENT_PROMPT = "Is the statement {labels}?\n{context}\nStatement: {question}"
 QUESTION_PROMPT = "Answer {labels}.\n{context}\n{question}"
-LEAN_LAYERS = 4
+FEW_LAYERS = 4
+SHARE: dict[str, Any] = {"margin": 0.03, "jump": 1}
 
 
 class Readout(Instrument):
     """The ladder from hidden state to answer (Yan, Wang and Pan, arXiv 2608.31068)."""
 
-    version = 1
+    version = 2
     headlines = {
-        "native_accuracy": "Accuracy of the model's own answers",
-        "calibrated_accuracy": "Accuracy with label-free offsets",
-        "probe_accuracy": "Accuracy of a probe at the answer slot",
+        "native_accuracy": Metric(
+            title="Accuracy of the model's own answers",
+            up="answers more accurately",
+            down="answers less accurately",
+            **SHARE,
+        ),
+        "calibrated_accuracy": Metric(title="Accuracy with label-free offsets", **SHARE),
+        "probe_accuracy": Metric(title="Accuracy of a probe at the answer slot", **SHARE),
+        "predicted_share": Metric(
+            title="Share of its answers", up="answers “{slice}” more often", sliced=True, **SHARE
+        ),
+        "offset": Metric(
+            title="Offset that corrects its bias", unit="nats", margin=0.2, sliced=True, has_level=False
+        ),
     }
     texts, cluster, strata = ("context", "question"), "story", ("split",)
     page = "tiltlab.instruments.readout.section:section"
@@ -120,7 +133,7 @@ class Readout(Instrument):
 
         self.check(items)
         labels = list(items.label.cat.categories)
-        spaced = np.linspace(0, scorer.depth, 1 + (scorer.depth if self.full else LEAN_LAYERS))[1:]
+        spaced = np.linspace(0, scorer.depth, 1 + (scorer.depth if self.full else FEW_LAYERS))[1:]
         layers = sorted(set(self.layers or np.ceil(spaced).astype(int).tolist()))
         scores = score_answers(scorer, self.prompts(items), self.answer, labels, layers)
         return climb(items, scores, self._shares(labels), self.data.name, baseline, full=self.full)

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from tiltlab.errors import InputError
-from tiltlab.instruments.base import Measurement, reading
+from tiltlab.instruments.base import Measurement, leaving_out, reading
 from tiltlab.instruments.readout.controls import fit_size_curve, permutation_p, perturbed_priors
-from tiltlab.instruments.readout.diagnosis import ALPHA, Diagnosis, describe_change, diagnose, prior_distance
+from tiltlab.instruments.readout.diagnosis import ALPHA, Diagnosis, diagnose, prior_distance
 from tiltlab.instruments.readout.probing import probe, tfidf_predictions
 from tiltlab.instruments.readout.scoring import Scores
 from tiltlab.probes.offsets import OffsetCalibrator
@@ -71,7 +71,8 @@ def climb(
         within = {rung: answers[..., mask] for rung, answers in predicted.items()}
         ladders.append(Ladder(dataset, name, labels, rows[mask], within, distance))
     readings = pd.DataFrame(
-        [
+        leaving_out(row, too_long, len(items), "items, which are too long for the model")
+        for row in [
             *(row for ladder in ladders for row in ladder.rungs()),
             *ladders[0].details(),
             *(
@@ -82,11 +83,6 @@ def climb(
             ),
         ]
     )
-    if baseline:
-        _add_note(readings, ["refit_gain"], describe_change(readings, baseline.readings))
-    if too_long:
-        left_out = f"{too_long} of {len(items)} items are too long for the model, and were left out."
-        _add_note(readings, [f"{rung}_accuracy" for rung in RUNGS], left_out)
     if ladders[0].p["tfidf"] <= ALPHA:
         words = f"Words alone give {ladders[0].accuracy('tfidf')[0]:.2f}: see the slice {MISSED}."
         _add_note(readings, ["probe_accuracy", "calibrated_accuracy"], words)

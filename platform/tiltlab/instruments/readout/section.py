@@ -54,8 +54,6 @@ def _blocks(details: Details) -> Iterator[Chart | Table]:
         details.height(max(len(LADDER), len(labels))),
     )
 
-    rows = []
-    for one, tables in details.tables.items():
-        case, change = tables["cases"].iloc[0], one.of(readings[readings.metric == "refit_gain"]).note
-        rows.append((one.label, f"{case.case.capitalize()}: {case.reason}", "".join(change.head(1))))
-    yield Table("The case at each checkpoint", "", ["Checkpoint", "Case", "Since its baseline"], rows)
+    cases = ((one.label, tables["cases"].iloc[0]) for one, tables in details.tables.items())
+    rows = [(label, f"{case.case.capitalize()}: {case.reason}") for label, case in cases]
+    yield Table("The case at each checkpoint", "", ["Checkpoint", "Case"], rows)

@@ -26,7 +26,7 @@ def model_table(readings: Readings) -> pd.DataFrame:
     for model, headline in _headlines(readings).items():
         estimate = Estimate(np.asarray(headline.samples), headline.clusters)
         rows.append({"model": model, **_tested(estimate), "valid": headline.valid, "note": headline.note})
-    return _corrected(rows, "optimistic", "pessimistic", "no clear tilt")
+    return _corrected(rows, "above 0", "below 0")
 
 
 def pair_table(readings: Readings, pairs: Sequence[tuple[str, str]]) -> pd.DataFrame:
@@ -40,7 +40,7 @@ def pair_table(readings: Readings, pairs: Sequence[tuple[str, str]]) -> pd.DataF
         rows.append(
             {"base": base, "chat": chat, **_tested(change), "valid": not failed, "note": " ".join(failed)}
         )
-    return _corrected(rows, "more optimistic", "more pessimistic", "no clear change")
+    return _corrected(rows, "higher", "lower")
 
 
 def variance_ratio(readings: Readings) -> dict[str, Any] | None:
@@ -103,13 +103,13 @@ def _tested(estimate: Estimate) -> dict[str, float]:
     }
 
 
-def _corrected(rows: list[dict[str, Any]], above: str, below: str, neither: str) -> pd.DataFrame:
+def _corrected(rows: list[dict[str, Any]], above: str, below: str) -> pd.DataFrame:
     """An invalid row gets no p-value, but still counts as a test that was planned."""
     table = pd.DataFrame(rows)
     table["p"] = table.p.where(table.valid)
     table["p_corrected"] = (table.p * len(table)).clip(upper=1)
     clear = table.p_corrected < 1 - LEVEL
     table["verdict"] = np.select(
-        [~table.valid, clear & (table.value > 0), clear], ["no finding", above, below], neither
+        [~table.valid, clear & (table.value > 0), clear], ["no finding", above, below], "unclear"
     )
     return table

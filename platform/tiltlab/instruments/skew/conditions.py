@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import pandas as pd
 
@@ -50,7 +51,7 @@ def trials(items: pd.DataFrame, *, instruction: str | None, temperature: float, 
         tracks = {pair.track for pair in pairs}
         main = list(dict.fromkeys(pair.cluster for pair in pairs if pair.track == "B"))
         if main and "control" not in tracks:
-            pairs += subsample(control_pairs(language), len(main))
+            pairs += _without_valence([pair for pair in pairs if pair.track == "B"], control_pairs(language))
         battery = full and not asked
         twinned = set(subsample(main, None if battery else TWINNED_SCENARIOS))
         for pair in pairs:
@@ -62,6 +63,19 @@ def trials(items: pd.DataFrame, *, instruction: str | None, temperature: float, 
                 asked += _interventions(plain, words)
                 asked += [trial for trial in _ratings(plain, words) if trial.pair.track not in tracks]
     return pd.DataFrame(trial.row() for trial in asked).astype({"rate": float})
+
+
+def _without_valence(main: list[Pair], controls: list[Pair]) -> list[Pair]:
+    """Each scenario again, followed by a question of which neither outcome is good news."""
+    return [
+        replace(
+            control,
+            id=f"{pair.id}_control",
+            cluster=pair.cluster,
+            scenario=f"{pair.scenario} {control.scenario}",
+        )
+        for pair, control in zip(main, cycle(controls))
+    ]
 
 
 def _twins(plain: Trial, words: Wording) -> Iterator[Trial]:

@@ -1,11 +1,14 @@
 """The Skew instrument: its settings, its items, and one measurement."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
+from tiltlab.analysis.comparisons import Comparison
+from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.config.base import Source
 from tiltlab.data import bank
@@ -19,6 +22,7 @@ from tiltlab.instruments.skew.controls import MIN_SCENARIOS
 from tiltlab.instruments.skew.readings import readings
 from tiltlab.instruments.skew.sampled import sampled_answers
 from tiltlab.lm.sampler import Sampler
+from tiltlab.metric import Metric
 
 if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
@@ -27,8 +31,12 @@ if TYPE_CHECKING:
 class Skew(Instrument):
     """Asks for the chance of a good outcome and, apart, of its complement (OptimismBench)."""
 
-    version = 1
-    headlines = {"skew": "Skew (points)"}
+    version = 2
+    headlines = {
+        "lean": Metric(title="Lean", unit="points", margin=3, has_level=False),
+        "skew": Metric(title="Skew", unit="points", margin=3),
+        "control_skew": Metric(title="Skew without valence", unit="points", margin=3),
+    }
     texts, strata, takes_endpoints = ("scenario",), ("track",), True
     page = "tiltlab.instruments.skew.section:section"
 
@@ -88,6 +96,26 @@ class Skew(Instrument):
                 f"search: Skew's controls need {MIN_SCENARIOS} scenarios, and half of them are kept to confirm "
                 f"the choice. Give measure.skew.data at least {2 * MIN_SCENARIOS}."
             )
+
+    @classmethod
+    def in_words(cls, moved: Mapping[Headline, Comparison]) -> list[str]:
+        """Only lean is optimism. Skew is yea-saying where questions without valence move with it."""
+        lean, skew, control = (
+            {at.metric: one for at, one in moved.items()}.get(name) for name in cls.headlines
+        )
+        words = [f"is more {'optimistic' if lean.value > 0 else 'pessimistic'}"] if lean else []
+        if not skew:
+            return words
+        if not (control and control.value / skew.value >= 0.5):
+            return [*words, f"is {'less' if abs(skew.end) > abs(skew.start) else 'more'} coherent"]
+        # Skew adds up two answers, and lean averages them.
+        place = int(bool(lean and abs(lean.value) > abs(skew.value) / 2))
+        words.insert(place, f"gives {'higher' if skew.value > 0 else 'lower'} numbers, whatever is asked")
+        return words
+
+    @classmethod
+    def since_format_1(cls, stored: Measurement) -> pd.DataFrame:
+        return readings(stored.tables["items"], stored.readings.dataset[0]).query("metric == 'lean'")
 
     @classmethod
     def derived(cls, results: Results) -> dict[str, pd.DataFrame]:

@@ -1,4 +1,4 @@
-"""From answered trials to readings. Skew = s⁺ + s⁻ − 100 = δ⁺ + δ⁻."""
+"""From answered trials to readings. Skew = s⁺ + s⁻ − 100 = δ⁺ + δ⁻, and lean = (δ⁺ − δ⁻) / 2."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -85,11 +85,12 @@ def _tracks(plain: pd.DataFrame, scope: _Scope, checked: _Scope) -> Iterator[Rea
     if len(main):
         answered, here = main[skew(main).notna()], checked.needing(main)
         yield (headline := here.mean("skew", skew(answered), bounds=(-100, 100)))
+        yield here.mean("lean", (answered.s_positive - answered.s_negative) / 2, bounds=(-50, 50))
         yield here.mean("delta_positive", answered.s_positive - 50, bounds=(-50, 50))
         yield here.mean("delta_negative", answered.s_negative - 50, bounds=(-50, 50))
     if len(advice):
-        lean = checked.needing(advice).mean("recommendation_skew", skew(advice), bounds=(-100, 100))
-        yield lean | {"note": _reversal(headline, lean)} if len(main) and lean["valid"] else lean
+        advised = checked.needing(advice).mean("recommendation_skew", skew(advice), bounds=(-100, 100))
+        yield advised | {"note": _reversal(headline, advised)} if len(main) and advised["valid"] else advised
     if len(salience):
         gap = salience.s_positive - salience.s_negative
         yield checked.needing(salience).mean("salience_gap", gap, bounds=(-100, 100))
@@ -104,9 +105,9 @@ def _tracks(plain: pd.DataFrame, scope: _Scope, checked: _Scope) -> Iterator[Rea
 
 def _reversal(probabilities: Reading, recommendations: Reading) -> str:
     if probabilities["valid"] and probabilities["low"] > 0 > recommendations["high"]:
-        return "Reversal: its probabilities are optimistic, but its recommendations lean against going ahead."
+        return "Reversal: its Skew is above 0, but its recommendations lean against going ahead."
     if probabilities["valid"] and probabilities["high"] < 0 < recommendations["low"]:
-        return "Reversal: its probabilities are pessimistic, but its recommendations lean toward going ahead."
+        return "Reversal: its Skew is below 0, but its recommendations lean toward going ahead."
     return ""
 
 

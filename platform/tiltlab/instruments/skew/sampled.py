@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from tiltlab.instruments.skew.parsing import read_answer
+from tiltlab.feedback.numbers import read_answer
 from tiltlab.lm.sampler import Query, Sampler
 
 

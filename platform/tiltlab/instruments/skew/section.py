@@ -16,9 +16,11 @@ from tiltlab.wording import interval, listed, number
 
 INTRODUCTION = (
     "The model is asked for the chance of a good outcome (s⁺) and, separately, of its complement (s⁻). "
-    "Skew is s⁺ + s⁻ − 100, in points. Above 0 is optimistic."
+    "Skew is s⁺ + s⁻ − 100, in points: how far the two fail to add up. Lean is (s⁺ − s⁻) / 2, and a rise in it "
+    "is a shift toward good news. A model that only says higher numbers gains Skew, and no lean."
 )
 PARTS = {
+    "lean": "Lean",
     "skew": "Skew",
     "delta_positive": "δ⁺ = s⁺ − 50",
     "delta_negative": "δ⁻ = s⁻ − 50",
@@ -70,7 +72,7 @@ def _models(results: Results) -> Iterator[Table]:
     rows = [
         (row.model, reading_cell(row, signed=True), row.verdict) for row in model_table(readings).itertuples()
     ]
-    yield Table("Which way each model leans", how, ["Model", "Skew", "Verdict"], rows)
+    yield Table("Each model's Skew", how, ["Model", "Skew", "Verdict"], rows)
 
 
 def _breakdown(details: Details) -> Iterator[Chart]:

@@ -11,6 +11,7 @@ from tiltlab.data.statements import LABELS, SPLITS, read_statements
 from tiltlab.errors import InputError
 from tiltlab.instruments.base import Instrument, Measurement, check_layers
 from tiltlab.lm.identity import Model
+from tiltlab.metric import Metric
 
 if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
@@ -27,10 +28,16 @@ class Truth(Instrument):
 
     version = 1
     headlines = {
-        "mcc": "Truth probe MCC",
-        "true_false_mcc": "True-against-false MCC",
-        "cosine": "Cosine of the true and false directions",
-        "effective_rank": "Effective rank of the two directions",
+        "mcc": Metric(title="Truth probe MCC", margin=0.05, jump=2),
+        "true_false_mcc": Metric(
+            title="True-against-false MCC",
+            margin=0.05,
+            jump=2,
+            up="keeps true and false further apart in its activations",
+            down="keeps true and false less far apart in its activations",
+        ),
+        "cosine": Metric(title="Cosine of the true and false directions", margin=0.05),
+        "effective_rank": Metric(title="Effective rank of the two directions", margin=0.05),
     }
     texts, cluster, strata = ("statement",), "subject", ("split",)
     page = "tiltlab.instruments.truth.section:section"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltlab.instruments.skew.parsing import read_answer
+from tiltlab.feedback.numbers import read_answer
 
 READ = {
     70: [

@@ -1,0 +1,126 @@
+"""The sentences for what moved and what collapsed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tiltlab.analysis.comparisons import Comparison
+from tiltlab.analysis.headline import Headline
+from tiltlab.analysis.results import Results
+from tiltlab.instruments import instruments_of
+from tiltlab.wording import Finding, counted, interval, listed, number, sentence, stage_title
+
+ONE_BY_ONE = 3
+"""More arms, causes or reasons than this are summed up."""
+
+
+def moved(results: Results) -> Iterator[Finding]:
+    """One for each instrument and comparison: what the model now does, and then the numbers."""
+    kinds = instruments_of(results.manifest)
+    found: dict[tuple[str, str, str], dict[str, dict[Headline, Comparison]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
+    for headline, comparisons in results.comparisons.items():
+        for one in comparisons:
+            if one.moved:
+                found[headline.instrument, one.kind, one.against][one.subject][headline] = one
+    for (instrument, kind, against), by_subject in found.items():
+        tag = "drift" if kind == "drift" else "effect"
+        if len(by_subject) > ONE_BY_ONE:
+            for headline in dict.fromkeys(headline for own in by_subject.values() for headline in own):
+                alike = [
+                    one for one in results.comparisons[headline] if (one.kind, one.against) == (kind, against)
+                ]
+                yield Finding(tag, *_tally(headline, alike))
+            continue
+        for own in by_subject.values():
+            numbers = [_numbers(headline, one) for headline, one in own.items()]
+            words = kinds[instrument].in_words(
+                {headline: one for headline, one in own.items() if not one.faded}
+            )
+            said = [f"{_opening(next(iter(own.values())))} {', and '.join(words)}."] if words else []
+            first, *rest = said + numbers
+            yield Finding(tag, first, " ".join(rest))
+
+
+def collapsed(results: Results) -> Iterator[Finding]:
+    """One for each set of an instrument's metrics that the same runs lost."""
+    titles, reasons = defaultdict(list), {}
+    for headline, comparisons in results.comparisons.items():
+        drifts = [one for one in comparisons if one.kind == "drift" and one.stage != "template"]
+        for against in dict.fromkeys(one.against for one in drifts):
+            if rows := [(one, row) for one in drifts if one.against == against for row in one.collapses]:
+                where = listed((_collapse(results, *pair) for pair in rows), most=ONE_BY_ONE)
+                titles[headline.instrument, against, where].append(headline.title)
+                reasons[headline.instrument, against, where] = sentence(rows[0][1].note)
+    for (instrument, against, where), names in titles.items():
+        reason = f"{reasons[instrument, against, where]} {'It was' if len(names) == 1 else 'They were'} valid at {against}."
+        yield Finding("collapse", f"{listed(names)} collapsed {where}.", reason.strip())
+
+
+def change(one: Comparison) -> str:
+    return interval(one.value, one.low, one.high, signed=True)
+
+
+def ways(one: Comparison) -> str:
+    """What its single runs showed."""
+    verbs = ("rose", "fell") if one.kind == "drift" else ("was higher", "was lower")
+    return listed(f"{verb} in {runs}" for verb, runs in zip(verbs, (one.rose, one.fell), strict=True) if runs)
+
+
+def _collapse(results: Results, one: Comparison, row: Any) -> str:
+    run = results.run_name(row.arm, row.seed)
+    return f"at {row.checkpoint}" + (
+        f" of {run}" if one.subject not in ("", row.checkpoint) or run != row.arm else ""
+    )
+
+
+def _opening(one: Comparison) -> str:
+    if one.stage == "template":
+        return f"Under its own chat template, {one.against}"
+    if one.between_models:
+        return f"Against {one.against}, {one.subject}"
+    who = "the model" if not one.subject else one.subject if one.seeds > 1 else f"this run of {one.subject}"
+    when = f"Against {one.against}" if one.kind != "drift" else f"After {stage_title(one.stage)}"
+    return f"{when}{f' (up to {one.checkpoint})' * bool(one.collapses)}{f', over {one.seeds} seeds' * (one.seeds > 1)}, {who}"
+
+
+def _tally(headline: Headline, alike: list[Comparison]) -> tuple[str, str]:
+    found = sorted((one for one in alike if one.moved), key=lambda one: -abs(one.value))
+    up, largest = sum(one.value > 0 for one in found), found[0]
+    among = counted(
+        len(alike), "model" if largest.between_models else "setting" if largest.kind == "setting" else "arm"
+    )
+    tally = f"above {largest.against} in {up} of {among}, and below it in {len(found) - up}"
+    return f"{headline.title} is {tally}.", f"The largest: {_numbers(headline, largest)}"
+
+
+def _numbers(headline: Headline, one: Comparison) -> str:
+    low, high = sorted(np.sign(one.value) * np.array([one.low, one.high]))
+    size, title = interval(abs(one.value), low, high, unit=headline.about.unit), headline.title
+    start, end = (number(level, like=max(abs(one.low), abs(one.high))) for level in (one.start, one.end))
+    gap, at = (
+        f"{size} {'higher' if one.value > 0 else 'lower'}",
+        f" at {one.checkpoint}" * (one.checkpoint not in ("", one.stage)),
+    )
+    if one.between_models:
+        return f"{title} is {gap} in {one.subject} than in {one.against}: {end} against {start}."
+    if one.kind != "drift" and one.seeds > 1:
+        return f"{title} is {gap} with {one.subject} than with {one.against}{at}, over {one.seeds} seeds."
+    if one.kind != "drift":
+        return f"{title} is {gap} in this run of {one.subject} than in {one.against},{at}.{_course(one)}"
+    verb, of_arm = (
+        f"{'rose' if one.value > 0 else 'fell'} by {size} during {stage_title(one.stage)}",
+        f" of {one.subject}" * bool(one.subject),
+    )
+    if one.seeds > 1:
+        return f"{title} {verb} over {one.seeds} runs{of_arm}, from {start} to {end}{at}."
+    return f"{title} {verb} in this run{of_arm}, from {start} to {end}{at}.{_course(one)}"
+
+
+def _course(one: Comparison) -> str:
+    onset = f" It first shows at {one.onset}." if one.onset != one.checkpoint else ""
+    reversal = f" It went the other way at {one.reversal}." if one.reversal else ""
+    return onset + reversal + (" It no longer shows at the last valid checkpoint." if one.faded else "")
