@@ -68,3 +68,24 @@ def test_a_bad_setting_is_named_before_anything_is_written(tmp_path, override, m
     with pytest.raises(InputError, match=message):
         lay_out(load_design("smoke", ["only=[skew]", override]), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "align.updates=yes",
+        "align.kl_coef=off",
+        "seeds=[0,true]",
+        "sft.data.limit=on",
+        "sweep.align.updates=[2,yes]",
+        "budget.skew=yes",
+    ],
+)
+def test_a_flag_is_not_taken_for_a_number(override):
+    with pytest.raises(InputError, match="takes a number"):
+        load_design("smoke", [override])
+
+
+def test_unused_columns_are_a_name_or_a_list():
+    for given, names in ("notes", ("notes",)), ("[a,b]", ("a", "b")):
+        assert load_design("smoke", [f"sft.data.columns.unused={given}"]).config.sft.data.unused == names

@@ -1,5 +1,6 @@
 """What all settings share: strict keys, and one way to name data."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ from pydantic import (
     Field,
     PositiveInt,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
 from tiltlab.errors import InputError, suggest
+
+HUB_NAME = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>\S+))?")
 
 
 def optional(default: Any = None) -> Any:
@@ -39,18 +43,33 @@ class Settings(BaseModel):
                 given = given | {key: {"path": default.path} | value}
         return given
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_flag_for_a_number(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if _flag_became_number(given, value := validate(given)):
+            raise ValueError("this takes a number, and YAML reads yes, no, on and off as true or false.")
+        return value
+
+
+def _flag_became_number(given: Any, value: Any) -> bool:
+    if isinstance(given, dict) and isinstance(value, dict):
+        given, value = list(given.values()), list(value.values())
+    if isinstance(given, list | tuple) and isinstance(value, list | tuple):
+        return any(map(_flag_became_number, given, value, strict=False))
+    return isinstance(given, bool) and type(value) in (int, float)
+
 
 class Source(Settings):
     """Where rows come from. A bare string, or a list of strings, stands for `path`."""
 
     path: tuple[str, ...] = Field(min_length=1)
-    """Files that are read as one table, a Hub data set, or the name of a bundled set."""
+    """Files that are read as one table, a Hub data set as `id[@revision]`, or the name of a bundled set."""
     subset: str | None = None
     """The configuration of a Hub data set."""
     split: str = "train"
     """The split of a Hub data set."""
-    columns: dict[str, str] = {}
-    """The name tiltlab expects → the name in the file."""
+    columns: dict[str, str | tuple[str, ...]] = {}
+    """The name tiltlab expects → the name in the file; and `unused` → the columns to pass over."""
     limit: PositiveInt | None = None
     """Keep at most this many records, drawn at random and the same every time."""
 
@@ -66,6 +85,15 @@ class Source(Settings):
         paths = given if isinstance(given, list | tuple) else [given]
         return [locate(str(path), folder) if isinstance(path, str | Path) else path for path in paths]
 
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _named_columns(cls, given: Any) -> Any:
+        for ours, theirs in given.items() if isinstance(given, dict) else ():
+            for name in theirs if ours == "unused" and isinstance(theirs, list | tuple) else [theirs]:
+                if not isinstance(name, str):
+                    raise ValueError(f"`{ours}` takes a column's name, not {name!r}. Put the name in quotes.")
+        return given
+
     @classmethod
     def of(cls, path: str | Path | list[str] | list[Path], **settings: Any) -> Source:
         return cls.model_validate({"path": path, **settings})
@@ -73,7 +101,18 @@ class Source(Settings):
     @property
     def name(self) -> str:
         """A short name for tables: the first file's, without folder or extension."""
-        return Path(self.path[0]).name.partition(".")[0]
+        on_hub = HUB_NAME.fullmatch(self.path[0])
+        return Path(on_hub["id"] if on_hub else self.path[0]).name.partition(".")[0]
+
+    @property
+    def mapping(self) -> dict[str, str]:
+        """`columns` without `unused`."""
+        return {ours: str(theirs) for ours, theirs in self.columns.items() if ours != "unused"}
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        names = self.columns.get("unused", ())
+        return (names,) if isinstance(names, str) else names
 
 
 def locate(name: str, folder: Path) -> str:
