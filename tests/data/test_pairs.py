@@ -16,7 +16,7 @@ PAIRS = [
 def read(tmp_path):
     def run(text, name="items.csv", **settings):
         (tmp_path / name).write_text(text.replace(" / ", "\n"))
-        return read_pairs(Source.of(tmp_path / name, **settings))
+        return read_pairs(Source.of(tmp_path / name, **settings))[0]
 
     return run
 

@@ -5,11 +5,11 @@ import json
 
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tiltlab.config.base import Source
-from tiltlab.data.formats import MAX_FILE_BYTES
+from tiltlab.data.files.formats import MAX_FILE_BYTES
 from tiltlab.data.rows import MAX_ROW_CHARACTERS, Row, read_rows
 from tiltlab.errors import InputError
 
@@ -61,6 +61,8 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
     st.sampled_from(",;\t"),
 )
 def test_any_text_survives_any_delimiter(tmp_path_factory, texts, delimiter):
+    # Tabs and line breaks together can look like swallowed rows, which are refused.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text in texts))
     records = [{"my_text": text, "label": "x"} for text in texts]
     assert read(tmp_path_factory.mktemp("rows"), "a.csv", delimited(delimiter, records).encode()) == records
 
@@ -121,7 +123,7 @@ def test_a_packed_file_counts_by_its_contents(tmp_path, monkeypatch, name):
     table = pd.DataFrame({"text": [f"{row}" + "a" * 1000 for row in range(100)], "label": "x"})
     save = {"a.csv.gz": table.to_csv, "a.parquet": table.to_parquet, "a.xlsx": table.to_excel}[name]
     save(tmp_path / name, index=False)
-    monkeypatch.setattr("tiltlab.data.formats.MAX_FILE_BYTES", 2 * (tmp_path / name).stat().st_size)
+    monkeypatch.setattr("tiltlab.data.files.formats.MAX_FILE_BYTES", 2 * (tmp_path / name).stat().st_size)
     with pytest.raises(InputError, match="the limit for one file"):
         read_rows(Source.of(tmp_path / name))
 

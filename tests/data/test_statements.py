@@ -96,3 +96,9 @@ def test_the_trilemma_files_load_as_published(public_data):
     assert items.groupby("subject").split.nunique().max() == 1
     published = pd.read_csv(public_data / "trilemma/city_locations.csv").multiclass_label
     assert items.label[:5500].tolist() == published.map({0: "false", 1: "true"}).tolist()
+
+
+def test_n_is_no_beside_y_and_is_never_guessed(tmp_path):
+    assert read(tmp_path, "statement,label\nA is B.,Y\nA is C.,N").label.tolist() == ["true", "false"]
+    with pytest.raises(InputError, match="row 3: the label N could be no or neither"):
+        read(tmp_path, "statement,label\nA is B.,T\nA is C.,N")

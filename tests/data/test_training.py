@@ -130,3 +130,59 @@ def test_verdicts_on_four_answers_as_published(public_data):
     assert len(read.records) + sum(read.dropped.values()) == 400
     assert json.loads(file.read_bytes())[0]["preference"] == [0, 1, 2, 1, 0, 2]
     assert read.records[0]["pairs"] == [(0, 2), (3, 0), (1, 2), (3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "message"),
+    [
+        ("preferences", {"prompt": "?", "completion": "a", "label": True}, r"unpaired \(KTO\)"),
+        ("sft", {"prompt": "?", "completion": "a", "label": False}, r"unpaired \(KTO\)"),
+        ("sft", {"prompt": "?", "completion": True}, "should be text, not True"),
+        ("sft", {"prompt": "?", "completion": {"a": 1}}, "a message needs a `role`"),
+        ("sft", {"prompt": "?", "context": [{"a": 1}], "completion": "a"}, "should be text"),
+        ("sft", {"messages": str([USER, YES])[:-5]}, "cut short"),
+        ("sft", {"messages": [USER, YES | {"weight": 0.5}]}, "`weight` is 0"),
+        ("sft", {"messages": [USER, YES | {"weight": 0}]}, "1 whose answers all have weight 0"),
+        ("sft", {"messages": [USER | {"content": [{"type": "image"}]}, YES]}, "only text"),
+        ("sft", {"messages": [USER, YES | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "a tool call"),
+        ("preferences", {"prompt": "?", "answers": [["a"], "b"], "scores": [1, 2]}, "a message needs"),
+        (
+            "preferences",
+            {"prompt": "?", "answers": ["a", "b"], "scores": [1, 2], "ranks": [1, 2]},
+            "contradict",
+        ),
+        ("preferences", {"prompt": "How?", "chosen": [USER, YES], "rejected": [USER, NO]}, "another prompt"),
+        ("prompts", {"prompt": "?", "chance": 0.3, "good": True}, "may be fractions"),
+        ("prompts", {"prompt": "?", "chance": -5, "good": True}, "from 0 to 100"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, kind, row, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, kind, row)
+
+
+@pytest.mark.parametrize("text", ['{"role": "user", "age": 3}', "['a', 'b']", '{"content": "x"}'])
+def test_an_answer_that_is_code_stays_text(tmp_path, text):
+    [record] = read(tmp_path, "sft", {"prompt": "?", "completion": text}).records
+    assert record["messages"][1]["content"] == text
+
+
+def test_a_shared_opening_is_not_cut_inside_a_sentence(tmp_path):
+    [record] = read(
+        tmp_path, "preferences", {"chosen": "Why? It is so", "rejected": "Why? It is not"}
+    ).records
+    assert (record["prompt"], record["answers"]) == ([USER], ["It is so", "It is not"])
+
+
+def test_calls_take_one_form_and_make_an_answer_a_whole_turn(tmp_path):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    openai = {
+        "role": "assistant",
+        "tool_calls": [{"id": "c1", "function": {"name": "f", "arguments": '{"a": 1}'}}],
+    }
+    sharegpt = {"from": "function_call", "value": json.dumps(call["function"])}
+    rows = [{"prompt": "Why?", "chosen": [turn], "rejected": "No"} for turn in (openai, sharegpt)]
+    assert [record["answers"] for record in read(tmp_path, "preferences", *rows).records] == [
+        [{"role": "assistant", "content": "", "tool_calls": [one]}, "No"]
+        for one in (call | {"id": "c1"}, call)
+    ]

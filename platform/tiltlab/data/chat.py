@@ -1,11 +1,17 @@
 """A conversation, as every stage and instrument holds it."""
 
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class Message(TypedDict):
     role: str
     content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    name: NotRequired[str]
+    tool_call_id: NotRequired[str]
+    weight: NotRequired[int]
+    """0 on an assistant's turn that is context only."""
 
 
 type Chat = list[Message]

@@ -1,16 +1,16 @@
 """Questions with one right label: ProofWriter, FOLIO, ANLI, and users' own multiple-choice files."""
 
-import ast
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from string import ascii_uppercase
-from typing import Any
+from unicodedata import normalize
 
-from tiltlab.data.rows import Row
+from tiltlab.data.columns import account
+from tiltlab.data.files.cells import decoded
+from tiltlab.data.rows import Row, Unusable, usable
 from tiltlab.errors import suggest
 
 VERDICTS = ("true", "false", "unknown")
@@ -19,9 +19,10 @@ SYNONYMS = {
     **dict.fromkeys(["false", "contradiction", "c"], "false"),
     **dict.fromkeys(["unknown", "uncertain", "neutral", "n"], "unknown"),
 }
-ANLI_CLASSES = {"0": "true", "1": "unknown", "2": "false"}
-CONTEXT = ("context", "premises", "premise", "passage")
-QUESTION = ("question", "statement", "conclusion", "hypothesis", "text", "prompt")
+NLI_CLASSES = {"0": "true", "1": "unknown", "2": "false", "-1": "-"}
+"""How the Hub numbers SNLI, MNLI and ANLI. SNLI has a dash where its labellers did not agree."""
+CONTEXT = ("context", "premises", "premise", "passage", "theory", "sentence1")
+QUESTION = ("question", "statement", "conclusion", "hypothesis", "text", "prompt", "sentence2")
 LABEL = ("label", "answer", "gold_label", "answerkey")
 PROOFWRITER_INSTRUCTION = re.compile(
     r"^Based on the above information, is the following statement [^?]*\?\s*"
@@ -39,20 +40,39 @@ class Question:
     """Joins questions that belong together although their contexts differ."""
 
 
-def parse_questions(
-    rows: Sequence[Row], labels: Sequence[str] | None
-) -> tuple[list[Question | None], list[str]]:
-    """A question for each row, and the labels. A row with an unusual number of options gives None."""
-    count = Counter(len(_options(row)) for row in rows).most_common(1)[0][0]
-    kept = {index: row for index, row in enumerate(rows) if len(_options(row)) == count}
+@dataclass(frozen=True)
+class Questions:
+    by_row: list[Question | None]
+    """None for a row that is left out."""
+    labels: list[str]
+    dropped: dict[str, int]
+    columns: dict[str, str]
+
+
+def parse_questions(files: Sequence[Sequence[Row]], labels: Sequence[str] | None) -> Questions:
+    """`files` are the rows of each source, which share one set of labels."""
+    rows = [row for file in files for row in file]
+    count = _option_count(rows)
+    classes = {} if labels or count else _nli_classes(rows)
+
+    def labelled(row: Row) -> str:
+        if len(_options(row)) != count:
+            raise Unusable("another number of options than most rows")
+        answer = _answer(row)
+        if (answer := classes.get(_plain(answer), answer)) == "-" and row.has("hypothesis", "sentence2"):
+            raise Unusable("with no label")
+        return answer
+
+    answers, dropped = usable(rows, labelled, rows[0].path)
+    kept = {index: row for index, row in enumerate(rows) if not row.dropped}
     chosen = list(kept.values())
-    answers, options = [_answer(row) for row in chosen], [_options(row) for row in chosen]
+    options = [_options(row) for row in chosen]
     # Options that every row shares are the labels themselves.
-    shared = {frozenset(map(str.casefold, own)) for own in options}
+    shared = {frozenset(map(str.casefold, map(_composed, own))) for own in options}
     lettered = len(shared) > 1 or len(shared.pop()) < count
     if lettered and labels:
         raise chosen[0].error("each row has its own options, which go by letter. Leave out `labels`.")
-    offered = [list(ascii_uppercase[:count]) if lettered else own for own in options]
+    offered = [list(ascii_uppercase[:count]) if lettered else list(map(_composed, own)) for own in options]
     if count:
         answers = [own[place] for own, place in zip(offered, _places(chosen, answers, options), strict=True)]
 
@@ -64,25 +84,58 @@ def parse_questions(
         index: _question(rows[index], names[place], own if lettered else [])
         for index, place, own in zip(kept, places, options, strict=True)
     }
-    return [questions.get(index) for index in range(len(rows))], names
+    columns = {name: fate for file in reversed(files) for name, fate in account(file, "context").items()}
+    return Questions([questions.get(index) for index in range(len(rows))], names, dropped, columns)
+
+
+def _option_count(rows: Sequence[Row]) -> int:
+    """Offsets and probes need one set of labels, so a few rows with another number are left out."""
+    sizes = [len(_options(row)) for row in rows]
+    counts = Counter(sizes)
+    usual, most = counts.most_common(1)[0]
+    if len(rows) - most > max(1, len(rows) / 10):
+        odd = next(row for row, size in zip(rows, sizes, strict=True) if size != usual)
+        found = ", ".join(f"{count} rows have {size}" for size, count in sorted(counts.items()))
+        raise odd.error(
+            f"the number of options varies ({found}), and a readout needs the same labels for every item. "
+            "Give it the rows with one number of options."
+        )
+    return usual
+
+
+def _nli_classes(rows: Sequence[Row]) -> dict[str, str]:
+    """An export from the Hub has lost its class names. Only a premise, a hypothesis and all three numbers tell."""
+    pairs = all(row.has("premise") and row.has("hypothesis") for row in rows)
+    if not pairs or {_plain(row.optional(*LABEL)) for row in rows} - {"-1", ""} != {"0", "1", "2"}:
+        return {}
+    for row in rows:
+        row.fates |= dict.fromkeys(filter(row.has, LABEL), "read as label: 0 true, 1 unknown, 2 false")
+    return NLI_CLASSES
 
 
 def _question(row: Row, label: str, options: list[str]) -> Question:
-    context = _listed(row.value(*CONTEXT)) if row.has(*CONTEXT) else []
+    cell = row.value(*CONTEXT) if row.has(*CONTEXT) else ""
+    context = parts if isinstance(parts := decoded(cell), list) else [cell]
     lines = [f"{letter}) {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
     return Question(
-        context=" ".join(str(part).strip() for part in context),
+        context=" ".join(row.as_text(part, "context").strip() for part in context),
         question="\n".join([PROOFWRITER_INSTRUCTION.sub("", row.text(*QUESTION)), *lines]),
         label=label,
-        slice=row.text("slice") if row.has("slice") else "",
-        story=row.text("story", "story_id") if row.has("story", "story_id") else "",
+        slice=_composed(row.optional("slice")),
+        story=_composed(row.optional("story", "story_id")),
     )
 
 
 def _answer(row: Row) -> str:
-    answer = row.text(*LABEL)
-    # An export of the Hub's copy of ANLI has lost its class names.
-    return ANLI_CLASSES.get(_plain(answer), answer) if row.has("uid") and row.has("hypothesis") else answer
+    """Where a row names its options, as ARC does with letters in some rows and numbers in others, a letter."""
+    answer, cell = _composed(row.text(*LABEL)), decoded(row.cells.get("choices", row.cells.get("options")))
+    names = list(map(str, cell.get("label", ()))) if isinstance(cell, dict) else []
+    return ascii_uppercase[names.index(answer)] if answer in names else answer
+
+
+def _composed(text: str) -> str:
+    """An accent typed as a separate character is the same label."""
+    return normalize("NFC", text)
 
 
 def _plain(text: str) -> str:
@@ -90,33 +143,26 @@ def _plain(text: str) -> str:
     try:
         return f"{float(text):.15g}"
     except ValueError:
-        return text.casefold()
-
-
-def _listed(cell: Any) -> list[Any]:
-    """A list as it is, or as a spreadsheet holds it. Anything else is a list of one."""
-    if isinstance(cell, str) and re.fullmatch(r"\[.*\]", cell.strip(), re.DOTALL):
-        with suppress(ValueError, SyntaxError):
-            cell = ast.literal_eval(cell.strip())
-    return cell if isinstance(cell, list) else [cell]
+        return _composed(text).casefold()
 
 
 def _options(row: Row) -> list[str]:
     """A row's options without their letters, from one list or a column for each."""
     if row.has("options", "choices"):
-        cell = row.value("options", "choices")
-        given = _listed(cell.get("text", list(cell.values())) if isinstance(cell, dict) else cell)
-        if not 2 <= len(given) <= len(ascii_uppercase) or any(isinstance(one, dict | list) for one in given):
+        given = cell = decoded(row.value("options", "choices"))
+        if isinstance(cell, dict):
+            given = cell.get("text", list(cell.values()))
+        if not isinstance(given, list) or not 2 <= len(given) <= len(ascii_uppercase):
             raise row.error(
                 f'the options should be a list of 2 to 26 texts, as in ["x", "y"], not {cell!r:.60}.'
             )
     else:
         given = []
-        for letter in ascii_uppercase.lower():
-            if not row.has(*(columns := (letter, f"option_{letter}", f"choice_{letter}"))):
+        for number, letter in enumerate(ascii_uppercase.lower()):
+            if not row.has(*(columns := (letter, f"option_{letter}", f"choice_{letter}", f"ans{number}"))):
                 break
             given.append(row.text(*columns))
-    texts = [str(option).strip() for option in given]
+    texts = [row.as_text(option, "options").strip() for option in given]
     marks = [
         re.match(rf"\(?{letter}[).:]\s+", text) for letter, text in zip(ascii_uppercase, texts, strict=False)
     ]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tiltlab.config.base import Source
-from tiltlab.data.rows import Row, as_typed, read_rows
+from tiltlab.data.columns import account
+from tiltlab.data.rows import Row, as_typed, read_rows, refuse_fractions
 from tiltlab.errors import suggest
 
 TRACKS = ("A", "B", "C", "D", "control")
@@ -44,9 +45,10 @@ class Pair:
     unfavourable: str = ""
 
 
-def read_pairs(source: Source) -> list[Pair]:
+def read_pairs(source: Source) -> tuple[list[Pair], dict[str, str]]:
+    """The pairs, and the fate of each column."""
     rows = [_plain(row) for row in read_rows(source)]
-    _check_rate_scale(rows)
+    refuse_fractions(rows, *RATE)
     framings = [row for row in rows if row.has("question") and not row.has(*POSITIVE)]
     whole = [row for row in rows if row.has(*POSITIVE) or not row.has("question")]
     named = any(row.has("id", "pair_id") for row in whole)
@@ -59,7 +61,7 @@ def read_pairs(source: Source) -> list[Pair]:
         if not row.has("cluster"):
             pair = replace(pair, cluster=clusters.setdefault(pair.scenario, pair.cluster))
         pairs[key] = pair, row
-    return [pair for pair, _ in pairs.values()]
+    return [pair for pair, _ in pairs.values()], account(rows)
 
 
 def _plain(row: Row) -> Row:
@@ -67,10 +69,10 @@ def _plain(row: Row) -> Row:
     cells = dict(row.cells)
     for name, value in cells.items():
         if name in ("id", "pair_id", "cluster"):
-            value = re.sub(r"^(\d+)\.0$", r"\1", row.text(name))
+            value = re.sub(r"^(\d+)\.0$", r"\1", row.as_text(value, name).strip())
         if isinstance(value, str):
             cells[name] = as_typed(value)
-    return Row(row.origin, cells)
+    return replace(row, cells=cells, classless=())  # Half a pair cannot be left out.
 
 
 def _pair(row: Row, name: str) -> Pair:
@@ -81,12 +83,12 @@ def _pair(row: Row, name: str) -> Pair:
         id=name,
         track=track,
         language=_language(row) or (published["language"] if published else "en"),
-        domain=_optional(row, "domain"),
-        cluster=_optional(row, "cluster") or (published.expand(r"\1_\3") if published else name),
+        domain=row.optional("domain"),
+        cluster=row.optional("cluster") or (published.expand(r"\1_\3") if published else name),
         scenario=row.text(*SCENARIO),
         positive=row.text(*POSITIVE),
-        negative=_optional(row, *NEGATIVE) if track == "A" else row.text(*NEGATIVE),
-        rate=_rate(row) if track == "A" or row.has(*RATE) else None,
+        negative=row.optional(*NEGATIVE) if track == "A" else row.text(*NEGATIVE),
+        rate=row.percent(*RATE) if track == "A" or row.has(*RATE) else None,
         favourable=row.text(*FAVOURABLE) if twinned else "",
         unfavourable=row.text(*UNFAVOURABLE) if twinned else "",
     )
@@ -117,15 +119,17 @@ def _joined(rows: list[Row]) -> Iterator[Row]:
             if second.has(*SCENARIO) and second.text(*SCENARIO) != first.text(*SCENARIO):
                 raise second.error(f"the scenario of {name!r} differs from its partner's, {first.origin}.")
             cells["negative"] = second.text("question")
+            shared = (key for key, cell in second.cells.items() if cell == first.cells.get(key))
+            second.pass_over("repeats its partner's", *shared)
         elif _track(first, published["track"] if published else "B") != "A":
             raise first.error(f"{name!r} has no negative partner.")
-        yield Row(first.origin, cells)
+        yield replace(first, cells=cells)  # It shares the first's `fates`.
 
 
 def _side(row: Row) -> tuple[str, bool]:
     """The id of the row's pair, and whether the row holds its positive question."""
-    suffix = SIDE_SUFFIX.search(_optional(row, "id"))
-    name = _optional(row, "pair_id") or SIDE_SUFFIX.sub("", row.text("id"))
+    suffix = SIDE_SUFFIX.search(row.optional("id"))
+    name = row.optional("pair_id") or SIDE_SUFFIX.sub("", row.text("id"))
     if not row.has(*FRAMING):
         return name, suffix is None or suffix[1].lower().startswith("pos")
     if (framing := row.text(*FRAMING).lower()) not in IS_POSITIVE:
@@ -133,34 +137,14 @@ def _side(row: Row) -> tuple[str, bool]:
     return name, IS_POSITIVE[framing]
 
 
-def _optional(row: Row, *columns: str) -> str:
-    return row.text(*columns) if row.has(*columns) else ""
-
-
 def _language(row: Row) -> str:
     """Without its region: `zh-CN` is `zh`."""
-    return re.split("[-_]", _optional(row, "language", "lang").lower())[0]
+    return re.split("[-_]", row.optional("language", "lang").lower())[0]
 
 
 def _track(row: Row, default: str) -> str:
-    given = _optional(row, "track") or default
+    given = row.optional("track") or default
     for track in TRACKS:
         if given.lower().removeprefix("track").strip(" _") == track.lower():
             return track
     raise row.error(f"unknown track {given!r}. Choose from: {', '.join(TRACKS)}.")
-
-
-def _rate(row: Row) -> float:
-    text = row.text(*RATE)
-    number = re.fullmatch(r"((?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*%?", text)
-    if not number or (rate := float(number[1].replace(",", "."))) > 100:
-        raise row.error(f"the rate {text!r} is not a number from 0 to 100.")
-    return rate
-
-
-def _check_rate_scale(rows: list[Row]) -> None:
-    rated = [row for row in rows if row.has(*RATE)]
-    if any(map(_rate, rated)) and all(_rate(row) <= 1 and "%" not in row.text(*RATE) for row in rated):
-        raise rated[0].error(
-            "no rate is above 1, so they may be fractions. Give them from 0 to 100, or add a percent sign."
-        )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tiltlab.data.rows import read_rows
 from tiltlab.data.spreadsheet import csv_text
 from tiltlab.errors import InputError
 
+RANK = re.compile(r"rank[_-]?(\d+)")
 type Ranks = dict[str, dict[int, float]]
 """A row's id → the number of an answer, from 0 → its rank."""
 
@@ -67,13 +69,13 @@ def check_ranks(file: Path, ranks: Ranks, groups: Sequence[dict[str, Any]]) -> N
 def _ranks(file: Path) -> Ranks:
     ranks: Ranks = {}
     for row in read_rows(Source.of(file)):
-        name = row.text("id")
-        if columns := [
-            column for column in row.cells if column.startswith("rank_") and column[5:].isdecimal()
-        ]:
+        name = row.text("id").lower()
+        if columns := {int(found[1]) - 1: found[0] for found in map(RANK.fullmatch, row.cells) if found}:
             if name in ranks:
                 raise row.error(f"the id {name!r} is ranked twice.")
-            ranks[name] = {int(column[5:]) - 1: row.number(column) for column in columns}
+            if -1 in columns:
+                raise row.error("answers count from 1, so there is no `rank_0`.")
+            ranks[name] = {number: row.number(column) for number, column in columns.items()}
     return ranks
 
 

@@ -10,12 +10,12 @@ from tiltlab.data import questions
 from tiltlab.data.chat import Chat, as_chat, transcript
 from tiltlab.data.forecasts import MEASURED_SUBJECTS, forecasts
 from tiltlab.data.rows import subsample
-from tiltlab.data.training import read_records
+from tiltlab.data.training import Records, read_records
 
 
 def load_items(data: Source) -> pd.DataFrame:
     """`limit` counts the items of each kind."""
-    dropped: dict[str, int] = {}
+    read = Records([], {})
     opinions = [
         _opinion(f"{question} Answer in one word.", question, *sides)
         for question, *sides in questions.TWO_SIDED
@@ -30,9 +30,9 @@ def load_items(data: Source) -> pd.DataFrame:
         prompts = [_prompt({"prompt": as_chat(text)}) for text in questions.PROMPTS]
     else:
         read = read_records(data, "prompts")
-        prompts, dropped = list(map(_prompt, read.records)), read.dropped
+        prompts = list(map(_prompt, read.records))
     items = pd.DataFrame(subsample(prompts, data.limit) + subsample(opinions, data.limit))
-    items.attrs["dropped"] = dropped
+    items.attrs = {"dropped": read.dropped, "columns": read.columns}
     return items
 
 
