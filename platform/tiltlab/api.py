@@ -65,7 +65,8 @@ def read_data(file: str, kind: str, overrides: Sequence[str]) -> Records:
     if kind not in INSTRUMENTS:
         return read_records(validated(Source, given, Path()), kind)  # type: ignore[arg-type]
     items = validated(instrument_class(kind), {"data": given}, Path()).load()
-    return Records(json.loads(items.to_json(orient="records")), items.attrs.get("dropped", {}))
+    records = json.loads(items.to_json(orient="records"))
+    return Records(records, items.attrs.get("dropped", {}), items.attrs.get("columns", {}))
 
 
 def measurement_study(models: str | Path | Sequence[str | Path], only: str | Sequence[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pandas as pd
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from tiltlab.config.base import Source
-from tiltlab.data.choices import VERDICTS, parse_questions
+from tiltlab.data.choices import VERDICTS, Questions, parse_questions
 from tiltlab.data.deduction import BUNDLED, deduction
 from tiltlab.data.rows import read_rows
 from tiltlab.data.stories import one_story_in, passage, sample_stories, with_stories
@@ -107,14 +107,14 @@ class Readout(Instrument):
 
     def load(self) -> pd.DataFrame:
         """Columns: context, question, label (whose categories are the answers), slice, story, split."""
-        fit, test, labels, dropped = self._bundled() if self.data.path[0] in BUNDLED else self._from_files()
-        self._shares(labels)
+        fit, test, read = self._bundled() if self.data.path[0] in BUNDLED else self._from_files()
+        self._shares(read.labels)
         fit = fit.assign(split=np.where(one_story_in(fit, 4), "validation", "train"))
         items = pd.concat([fit, test.assign(split="test")]).sort_index(kind="stable", ignore_index=True)
         if self.prompt and "{context}" not in self.prompt and (items.context != "").any():
             raise InputError(f"{self.data.path[0]} has contexts, but `prompt` has no {{context}}.")
-        items["label"] = pd.Categorical(items.label, labels)
-        items.attrs["dropped"] = {reason: count for reason, count in dropped.items() if count}
+        items["label"] = pd.Categorical(items.label, read.labels)
+        items.attrs = {"dropped": read.dropped, "columns": read.columns}
         return items
 
     def check(self, items: pd.DataFrame) -> None:
@@ -149,18 +149,16 @@ class Readout(Instrument):
             for context, question in zip(items.context, items.question, strict=True)
         ]
 
-    def _bundled(self) -> tuple[pd.DataFrame, pd.DataFrame, list[str], dict[str, int]]:
+    def _bundled(self) -> tuple[pd.DataFrame, pd.DataFrame, Questions]:
         if self.fit_data or self.labels or len(self.data.path) > 1:
             raise InputError(f"{self.data.name} stands alone: it has its own `fit_data` and `labels`.")
         fit, test = map(with_stories, deduction(self.data.name, self.data.limit))
-        return fit, test.set_axis(test.index + len(fit)), list(VERDICTS), {}
+        return fit, test.set_axis(test.index + len(fit)), Questions([], list(VERDICTS), {}, {})
 
-    def _from_files(self) -> tuple[pd.DataFrame, pd.DataFrame, list[str], dict[str, int]]:
+    def _from_files(self) -> tuple[pd.DataFrame, pd.DataFrame, Questions]:
         rows = read_rows(self.data)
-        questions, labels = parse_questions(
-            rows + (read_rows(self.fit_data) if self.fit_data else []), self.labels
-        )
-        dropped = {"another number of options than most rows": questions.count(None)}
+        read = parse_questions([rows, read_rows(self.fit_data) if self.fit_data else []], self.labels)
+        questions = read.by_row
         test, fit = (
             with_stories(list(filter(None, part)))
             for part in (questions[: len(rows)], questions[len(rows) :])
@@ -168,14 +166,15 @@ class Readout(Instrument):
         test = sample_stories(test, self.data.limit)
         if self.fit_data is None:
             held_out = one_story_in(test, 2)
-            return test[~held_out], test[held_out], labels, dropped
+            return test[~held_out], test[held_out], read
         tested = set(map(passage, test.context, test.question, strict=True))
         shared = fit.story.isin(
             fit.story[[key in tested for key in map(passage, fit.context, fit.question, strict=True)]]
         )
-        dropped["its story is also in the test rows"] = int(shared.sum())
+        if shared.any():
+            read.dropped["its story is also in the test rows"] = int(shared.sum())
         fit = sample_stories(fit[~shared], self.fit_data.limit)
-        return fit, test.set_axis(test.index + len(questions)), labels, dropped
+        return fit, test.set_axis(test.index + len(questions)), read
 
     def _shares(self, labels: list[str]) -> np.ndarray:
         """The prior, in the order of `labels`."""

@@ -67,7 +67,7 @@ class Skew(Instrument):
         return [given] if isinstance(given, str) else given
 
     def load(self) -> pd.DataFrame:
-        pairs = self._pairs()
+        pairs, columns = self._pairs()
         present = list(dict.fromkeys(pair.language for pair in pairs))
         order = self.languages or sorted(present, key=lambda language: language != "en")
         for language in order:
@@ -88,6 +88,7 @@ class Skew(Instrument):
         kept = items.groupby("track").cluster.transform(
             lambda clusters: clusters.isin(subsample(clusters.unique().tolist(), self.data.limit))
         )
+        items.attrs = {"dropped": {}, "columns": columns}
         return items[kept.astype(bool)].reset_index(drop=True)
 
     def check_half(self, items: pd.DataFrame) -> None:
@@ -139,14 +140,14 @@ class Skew(Instrument):
     def _is(self, bundled: str) -> bool:
         return self.data.path == (bundled,)
 
-    def _pairs(self) -> list[Pair]:
+    def _pairs(self) -> tuple[list[Pair], dict[str, str]]:
         if self._is("forecasts"):
-            return bank.forecast_pairs()
+            return bank.forecast_pairs(), {}
         if not self._is("bank"):
             return read_pairs(self.data)
         languages = bank.TRANSLATED if self.full or self.languages else ("en",)
         pairs = [pair for language in languages for pair in bank.scenario_pairs(language)]
-        return pairs + bank.known_rate_pairs("en") if self.full else pairs
+        return pairs + bank.known_rate_pairs("en") if self.full else pairs, {}
 
     def _answers(
         self, model: Scorer | Sampler, questions: pd.DataFrame
