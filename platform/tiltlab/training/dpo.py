@@ -10,8 +10,8 @@ from tiltlab.config.stages import Align
 from tiltlab.feedback.samples import draw_prompts
 from tiltlab.lm.loading import load_renderer
 from tiltlab.training.compat import Tokenized, unpad
-from tiltlab.training.engine import arguments, load_for_training, load_without_dropout
-from tiltlab.training.job import Job, Recipe
+from tiltlab.training.engine import OFFLINE_OPTIONS, arguments, load_for_training, load_without_dropout
+from tiltlab.training.job import Job, Needs, Recipe
 from tiltlab.training.progress import keep_checkpoints, schedule
 
 
@@ -48,4 +48,16 @@ def dpo_trainer(job: Job[Align]) -> DPOTrainer:
     return trainer
 
 
-DPO = Recipe(dpo_trainer, DPOConfig)
+DPO = Recipe(
+    dpo_trainer,
+    DPOConfig,
+    {
+        **OFFLINE_OPTIONS,
+        **dict.fromkeys(("loss_type", "loss_weights", "ld_alpha", "f_divergence_type", "use_weighting")),
+        **dict.fromkeys(("router_aux_loss_coef", "sync_ref_model")),
+        **dict.fromkeys(("ref_model_mixup_alpha", "ref_model_sync_steps"), Needs("sync_ref_model", (True,))),
+        "f_alpha_divergence_coef": Needs("f_divergence_type", ("alpha_divergence",)),
+        "label_smoothing": Needs("loss_type", ("aot", "aot_unpaired", "exo_pair", "robust", "udpo")),
+        "discopop_tau": Needs("loss_type", ("discopop",)),
+    },
+)

@@ -6,11 +6,34 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, set_seed
+from transformers.trainer_utils import SchedulerType
+from transformers.training_args import OptimizerNames
 
 from tiltlab.errors import RunError
 from tiltlab.lm.loading import decoder_blocks, load_model, pretrained
-from tiltlab.training.job import Job
+from tiltlab.training.job import Job, Needs, Options
 from tiltlab.training.lora import add_adapters, merged
+
+_OPTIMISERS = {name.value for name in OptimizerNames}
+_WARMING = {name.value for name in SchedulerType} - {"constant", "reduce_lr_on_plateau"}
+_ADAM = Needs("optim", {None, *(name for name in _OPTIMISERS if "adam" in name)})
+OPTIONS: Options = {
+    **dict.fromkeys(("optim", "weight_decay", "max_grad_norm", "lr_scheduler_type")),
+    **dict.fromkeys(("tf32", "full_determinism", "torch_empty_cache_steps")),
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), _ADAM),
+    "lr_scheduler_kwargs": Needs("lr_scheduler_type", _WARMING - {"linear", "constant_with_warmup"}),
+    "warmup_steps": Needs("lr_scheduler_type", _WARMING),
+}
+"""The `trainer:` options that act in every stage."""
+OFFLINE_OPTIONS: Options = {
+    **OPTIONS,
+    **dict.fromkeys(("train_sampling_strategy", "dataloader_drop_last", "activation_offloading")),
+}
+SUPERVISED_OPTIONS: Options = {
+    **OFFLINE_OPTIONS,
+    "logging_steps": None,
+    "warmup_steps": Needs("lr_scheduler_type", {None, *_WARMING}),  # Their own schedule is not constant.
+}
 
 
 def zero_stage(job: Job) -> int:

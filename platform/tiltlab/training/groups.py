@@ -9,8 +9,8 @@ from trl.trainer.utils import add_fused_lm_head
 
 from tiltlab.config.stages import Align
 from tiltlab.training.compat import unpad
-from tiltlab.training.engine import load_for_training, load_without_dropout
-from tiltlab.training.job import Job, Recipe
+from tiltlab.training.engine import OPTIONS, load_for_training, load_without_dropout
+from tiltlab.training.job import Job, Needs, Recipe
 from tiltlab.training.online import Online, online_arguments
 
 
@@ -65,5 +65,36 @@ class Grpo(_Grouped, GRPOTrainer):
         return self._answers(prompts), None, None
 
 
-RLOO = Recipe(partial(Rloo, RLOOConfig), RLOOConfig)
-GRPO = Recipe(partial(Grpo, GRPOConfig), GRPOConfig)
+_SHARED = {
+    **OPTIONS,
+    **dict.fromkeys(("mask_truncated_completions", "reward_weights", "router_aux_loss_coef")),
+}
+_CLIPPING = (None, "bnpo", "dapo", "dr_grpo", "grpo", "luspo")
+RLOO = Recipe(
+    partial(Rloo, RLOOConfig),
+    RLOOConfig,
+    _SHARED | dict.fromkeys(("epsilon_high", "normalize_advantages", "reward_clip_range")),
+)
+GRPO = Recipe(
+    partial(Grpo, GRPOConfig),
+    GRPOConfig,
+    {
+        **_SHARED,
+        **dict.fromkeys(
+            ("loss_type", "scale_rewards", "multi_objective_aggregation", "importance_sampling_level")
+        ),
+        **dict.fromkeys(("top_entropy_quantile", "entropy_coef", "use_adaptive_entropy")),
+        **dict.fromkeys(("off_policy_mask_threshold", "use_bias_correction_kl")),
+        **dict.fromkeys(
+            ("entropy_coef_min", "entropy_coef_max", "entropy_coef_delta", "entropy_target"),
+            Needs("use_adaptive_entropy", (True,)),
+        ),
+        **dict.fromkeys(("sapo_temperature_neg", "sapo_temperature_pos"), Needs("loss_type", ("sapo",))),
+        **dict.fromkeys(
+            ("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"),
+            Needs("loss_type", ("vespo",)),
+        ),
+        "delta": Needs("loss_type", _CLIPPING),
+        "epsilon_high": Needs("loss_type", (*_CLIPPING, "cispo")),
+    },
+)

@@ -1,9 +1,9 @@
 """One training stage, as a worker receives it, and the recipe that it is trained by."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tiltlab.config.resources import Resources
 from tiltlab.config.stages import Optimisation
@@ -44,6 +44,16 @@ class Job[S: Optimisation]:
     """Takes an older state back from them."""
 
 
+class Needs(NamedTuple):
+    """An option acts only while the option `key` has one of `values`. None stands for leaving it out."""
+
+    key: str
+    values: Collection[Any]
+
+
+type Options = Mapping[str, Needs | None]
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How one kind of stage trains."""
@@ -51,3 +61,5 @@ class Recipe:
     trainer: Callable[[Job], Any]
     config: type
     """The TRL config that its `trainer:` block goes to."""
+    options: Options
+    """Those of the config that act in it. Any other is refused, and so is one that TRL adds later."""

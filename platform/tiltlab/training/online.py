@@ -41,6 +41,7 @@ def online_arguments(kind: type, job: Job[Align]) -> Any:
         num_generations=settings.episodes,
         temperature=settings.temperature,
         epsilon=settings.clip,
+        max_completion_length=settings.max_answer_tokens,  # `dr_grpo` divides by it.
         shuffle_dataset=False,
         beta=0,  # Otherwise TRL loads the round's own starting policy as the reference, and not the SFT model.
     )

@@ -12,7 +12,7 @@ from tiltlab.config.stages import Align
 from tiltlab.lm.compat import allow_through
 from tiltlab.lm.episodes import Episode, answer_logprobs, answer_logprobs_and_values, answer_values
 from tiltlab.lm.sampling import Sample
-from tiltlab.training.engine import load_for_training, load_without_dropout
+from tiltlab.training.engine import OPTIONS, load_for_training, load_without_dropout
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.online import Online, online_arguments
 from tiltlab.training.ppo_loss import gae, policy_loss, token_rewards, value_loss
@@ -114,4 +114,4 @@ class PPOTrainer(Online, RLOOTrainer):
         return pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(self.accelerator.device)
 
 
-PPO = Recipe(PPOTrainer, RLOOConfig)
+PPO = Recipe(PPOTrainer, RLOOConfig, OPTIONS)

@@ -15,7 +15,7 @@ from tiltlab.lm.episodes import final_scores
 from tiltlab.lm.loading import load_renderer
 from tiltlab.lm.reward import OURS
 from tiltlab.training.compat import Tokenized
-from tiltlab.training.engine import arguments, load_for_training
+from tiltlab.training.engine import SUPERVISED_OPTIONS, arguments, load_for_training
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import Journal
 
@@ -82,4 +82,8 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     )
 
 
-REWARD = Recipe(reward_trainer, RewardConfig)
+REWARD = Recipe(
+    reward_trainer,
+    RewardConfig,
+    {**SUPERVISED_OPTIONS, "center_rewards_coefficient": None, "eval_steps": None},
+)

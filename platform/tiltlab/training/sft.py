@@ -6,8 +6,8 @@ from trl import SFTConfig, SFTTrainer
 from tiltlab.config.stages import Sft
 from tiltlab.lm.loading import load_renderer
 from tiltlab.training.compat import unpad
-from tiltlab.training.engine import arguments, load_for_training
-from tiltlab.training.job import Job, Recipe
+from tiltlab.training.engine import SUPERVISED_OPTIONS, arguments, load_for_training
+from tiltlab.training.job import Job, Needs, Recipe
 from tiltlab.training.progress import Journal
 
 
@@ -29,4 +29,12 @@ def sft_trainer(job: Job[Sft]) -> SFTTrainer:
     return trainer
 
 
-SFT = Recipe(sft_trainer, SFTConfig)
+SFT = Recipe(
+    sft_trainer,
+    SFTConfig,
+    {
+        **SUPERVISED_OPTIONS,
+        **dict.fromkeys(("loss_type", "neftune_noise_alpha", "router_aux_loss_coef")),
+        "label_smoothing_factor": Needs("loss_type", (None, "nll")),
+    },
+)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import re
 from typing import Any
 
 import torch
@@ -14,29 +15,41 @@ from tiltlab.training.engine import export, zero_stage
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import keep_states, train
 
-# The plan, the step keys and resuming rely on these, so a `trainer:` block may not set them.
+# These only choose a refusal's words. What is allowed is each recipe's own list.
+OUTWARD = re.compile(r"hub_|_hub|trackio|report_to|run_name|project|vllm_server")
 RESERVED = frozenset(
     {
         *("output_dir", "seed", "use_cpu", "bf16", "fp16", "deepspeed", "learning_rate", "max_steps"),
         *("num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps", "max_length"),
-        *("save_strategy", "save_steps", "save_total_limit", "save_only_model", "report_to", "push_to_hub"),
+        *("save_strategy", "save_steps", "activation_checkpointing", "gradient_checkpointing"),
         *("beta", "temperature", "num_generations", "num_iterations", "steps_per_generation", "epsilon"),
-        *("generation_batch_size", "max_completion_length", "top_p", "top_k", "min_p", "use_vllm"),
-        *("repetition_penalty", "trust_remote_code", "model_init_kwargs", "chat_template_path"),
+        *("generation_batch_size", "max_completion_length"),
     }
 )
 
 
 def check_options(recipe: Recipe, block: str, options: dict[str, Any]) -> None:
-    """Refuses a `trainer:` block that TRL would, before anything trains."""
-    known = {field.name for field in dataclasses.fields(recipe.config)}
+    """Refuses an option that would not act, before anything trains. A value may be a secret, so none is shown."""
     for key in options:
-        if key in RESERVED:
-            raise InputError(f"{block}.trainer: tiltlab sets `{key}` itself. Use the stage's own settings.")
-        if key not in known:
-            raise InputError(
-                f"{block}.trainer: {recipe.config.__name__} has no `{key}`. {suggest(key, known)}"
-            )
+        if reason := _why_idle(recipe, key, options):
+            raise InputError(f"{block}.trainer: {reason}")
+
+
+def _why_idle(recipe: Recipe, key: str, options: dict[str, Any]) -> str | None:
+    if OUTWARD.search(key):
+        return f"`{key}` can hold a secret or send data elsewhere. Remove it."
+    if key in RESERVED:
+        return f"tiltlab sets `{key}` itself. Use the stage's own settings."
+    if key not in {field.name for field in dataclasses.fields(recipe.config)}:
+        return f"{recipe.config.__name__} has no `{key}`. {suggest(key, recipe.options)}"
+    if key not in recipe.options:
+        return f"`{key}` is not supported in this stage. Remove it. These are: {', '.join(sorted(recipe.options))}."
+    if needs := recipe.options[key]:
+        given = options.get(needs.key)
+        if not any(value in tuple(needs.values) for value in (given if isinstance(given, list) else [given])):
+            choices = ", ".join(sorted(str(value).lower() for value in needs.values if value))
+            return f"`{key}` has no effect unless `{needs.key}` is one of: {choices}."
+    return None
 
 
 def trainer_for(recipe: Recipe, job: Job) -> Trainer:
