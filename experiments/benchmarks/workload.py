@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, TrainerCallback, se
 from tiltlab.config.base import Source
 from tiltlab.config.resources import Resources
 from tiltlab.data.training import Kind, read_records
-from tiltlab.lm.loading import load_model, load_renderer
+from tiltlab.lm.loading import load_config, load_model, load_renderer
 from tiltlab.training.encoding import encode
 from tiltlab.training.job import Job
 
@@ -52,7 +52,10 @@ def typical_batch(
 def save_untrained_reward(model: str, folder: str) -> None:
     set_seed(0)
     tokenizer = load_renderer(model).tokenizer
-    options = {"num_labels": 1, "pad_token_id": tokenizer.eos_token_id}
+    options = {
+        "config": load_config(model, num_labels=1, pad_token_id=tokenizer.eos_token_id),
+        "new_head": True,
+    }
     load_model(model, AutoModelForSequenceClassification, **options).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

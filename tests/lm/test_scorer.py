@@ -7,7 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tiltlab.errors import InputError
-from tiltlab.lm.episodes import answer_logprobs_and_values
+from tiltlab.lm.episodes import answer_logprobs, answer_logprobs_and_values
+from tiltlab.lm.loading import load_model
 from tiltlab.lm.renderer import Renderer
 from tiltlab.lm.sampling import sample
 from tiltlab.lm.scorer import Request, Scorer, Steering
@@ -188,3 +189,47 @@ def test_a_gpu_gives_the_scores_of_the_cpu(tiny_model):
     on_gpu = scorer.score(requests, **options)
     on_cpu = Scorer(scorer.model.cpu(), scorer.renderer).score(requests, **options)
     assert_same(on_gpu, on_cpu)
+
+
+def longrope_scorer(name):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}
+    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 8}
+    return random_scorer(name, lengths | {"rope_parameters": rope | {"original_max_position_embeddings": 8}})
+
+
+def alone(model, prompt, answer):
+    with torch.no_grad():
+        logprobs = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+    return logprobs[range(len(answer)), answer]
+
+
+@pytest.mark.parametrize("name", ["phi3", "llama"])
+def test_under_longrope_a_text_is_scored_and_sampled_in_a_batch_as_it_is_alone(name):
+    scorer, texts = longrope_scorer(name), [tuple(range(5, 5 + length)) for length in (2, 6, 7, 8, 20)]
+    model, requests = scorer.model, [Request(text[:-1], (text[-1], text[-1] + 1)) for text in texts]
+    for request, result in zip(requests, scorer.score(requests), strict=True):
+        np.testing.assert_allclose(
+            result.logprobs, alone(model, request.context, request.continuation), atol=1e-4
+        )
+    for text, answer in zip(
+        texts, sample(model, texts, max_tokens=4, temperature=1, stops=(), seed=0), strict=True
+    ):
+        expected = [
+            alone(model, text + answer.tokens[:at], (token,))[0] for at, token in enumerate(answer.tokens)
+        ]
+        np.testing.assert_allclose(answer.logprobs, expected, atol=1e-4)
+    # Without us, transformers still lets the long row decide.
+    batch = model(
+        torch.tensor([texts[-1], texts[-1]]), position_ids=torch.tensor([range(20), [*range(6), *[0] * 14]])
+    )
+    assert not torch.allclose(batch.logits[1, :6], model(torch.tensor([texts[1]])).logits[0], atol=1e-2)
+
+
+def test_under_longrope_an_episode_is_trained_on_in_a_batch_as_it_is_alone(tmp_path):
+    model = longrope_scorer("phi3").model
+    model.save_pretrained(tmp_path)
+    episodes = [((5, 6), (7, 8)), (tuple(range(5, 25)), (7, 8))]
+    expected = torch.stack([alone(model, *episode) for episode in episodes])
+    torch.testing.assert_close(
+        answer_logprobs(load_model(tmp_path), episodes, 1), expected, atol=1e-4, rtol=0
+    )

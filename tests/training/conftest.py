@@ -36,7 +36,18 @@ class Bench:
         self.queue = []
 
     def add(
-        self, name, stage, settings, rows, model, *, frozen=None, kill_after=None, until=None, **resources
+        self,
+        name,
+        stage,
+        settings,
+        rows,
+        model,
+        *,
+        frozen=None,
+        kill_after=None,
+        until=None,
+        fails=False,
+        **resources,
     ):
         home = self.folder / name
         job = Job(
@@ -54,7 +65,7 @@ class Bench:
             until=until,
             on_export=print,
         )
-        self.queue.append((RECIPES[stage], job, kill_after))
+        self.queue.append((RECIPES[stage], job, kill_after, fails))
 
     def run(self, workers, status=0):
         (self.folder / "jobs.pickle").write_bytes(pickle.dumps(self.queue))
@@ -91,6 +102,9 @@ class Bench:
 
     def history(self, name):
         return [json.loads(line) for line in (self.folder / name / "history.jsonl").read_text().splitlines()]
+
+    def error(self, name):
+        return (self.folder / name / "error").read_text()
 
     def facts(self, name, rank):
         return json.loads((self.folder / name / f"rank{rank}.json").read_text())

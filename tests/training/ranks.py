@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from tiltlab.errors import RunError
 from tiltlab.training import stages
+from tiltlab.training.compat import forget_engine
 from tiltlab.training.progress import train
 
 
@@ -33,11 +35,17 @@ def watched_train(trainer):
 stages.train = watched_train
 jobs = pickle.loads((Path(sys.argv[1]) / "jobs.pickle").read_bytes())
 dist.init_process_group("nccl" if jobs[0][1].resources.gpus_per_worker else "gloo")
-for recipe, job, kill_after in jobs:
+for recipe, job, kill_after, fails in jobs:
 
     def on_export(update, kill_after=kill_after):
         if update == kill_after:
             os.kill(os.getpid(), 9)
 
-    stages.run_stage(recipe, replace(job, on_export=on_export))
+    try:
+        stages.run_stage(recipe, replace(job, on_export=on_export))
+    except RunError as error:
+        if not fails:
+            raise
+        job.history.with_name("error").write_text(str(error))
+        forget_engine()
 dist.destroy_process_group()

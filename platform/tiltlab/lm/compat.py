@@ -1,12 +1,16 @@
-"""What this layer needs of transformers and DeepSpeed beyond their public interfaces. None of it is global."""
+"""What this layer needs of transformers and DeepSpeed beyond their public interfaces."""
 
-from collections.abc import Callable
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import PreTrainedModel
+from transformers.integrations import deepspeed
 
 
 class BlockMask(torch.Tensor):
@@ -47,3 +51,40 @@ def allow_through(model: PreTrainedModel) -> PreTrainedModel:
 
     model.forward = forward
     return model
+
+
+def rope_limit(config: Any) -> float:
+    """The length past which LongRoPE turns every position of a text by other angles."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # It can differ by layer.
+    limits = (
+        kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"
+    )
+    return min(limits, default=math.inf)
+
+
+def rope_by_row(model: PreTrainedModel) -> ExitStack:
+    """transformers picks LongRoPE's angles by a batch's longest row. Until this is closed, each row picks its own."""
+    hooks, limit = ExitStack(), rope_limit(model.config)
+
+    def redo_short_rows(rotary: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        call = inspect.signature(rotary.forward).bind(*args, **kwargs)
+        long = call.arguments["position_ids"].amax(-1, keepdim=True) >= limit
+        call.arguments["position_ids"] = call.arguments["position_ids"] * ~long
+        short = rotary.forward(*call.args, **call.kwargs)
+        return tuple(torch.where(long[..., None], *pair) for pair in zip(output, short, strict=True))
+
+    for module in model.modules() if limit < math.inf else ():
+        if hasattr(module, "rope_type"):
+            hooks.enter_context(module.register_forward_hook(redo_short_rows, with_kwargs=True))
+    return hooks
+
+
+@contextmanager
+def unsharded() -> Iterator[None]:
+    """Loads as if ZeRO 3 were off. Under it, transformers reports no unexpected weight, and PEFT cannot merge."""
+    config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config

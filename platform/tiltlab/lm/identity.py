@@ -1,5 +1,6 @@
 """Finds a model and tells it apart from every other, without loading it."""
 
+import filecmp
 import hashlib
 import json
 import re
@@ -7,13 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from tiltlab.config.base import locate
 from tiltlab.errors import InputError
 from tiltlab.lm.endpoint import Endpoint
+from tiltlab.lm.renderer import Template
+from tiltlab.lm.template import PLAIN_TEMPLATE
 
 TINY = "tiny"
 TINY_LAYERS = 2
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt")
+HEADS = {"score", "classifier", "classification_head", "logits_proj"}
+"""What transformers' sequence classifiers call their head."""
+VERSIONS = {"template": 2, "adapter": 2, "longrope": 2, "experts": 2}
+"""Of how a model with each feature is rendered or loaded. Raise one, and its stored results are not reused."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +40,28 @@ def is_endpoint(name: str) -> bool:
 
 
 def adapter_base(folder: Path) -> str | None:
-    """The model under the LoRA adapter in `folder`, if that is what it holds."""
-    file = folder / "adapter_config.json"
-    return json.loads(file.read_bytes())["base_model_name_or_path"] if file.is_file() else None
+    """The `id[@revision]` or folder of the model under the adapter in `folder`, if that is what it holds."""
+    if not (config := _read(folder / "adapter_config.json")):
+        return None
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not base:
+        raise InputError(
+            f"The adapter in {folder} names no base. Set `base_model_name_or_path` in its config."
+        )
+    return f"{base}@{revision}" if revision and not Path(base).is_dir() else base
 
 
-def find_models(name: str, data_dir: Path) -> list[Model]:
-    """The model called `name`, or each `checkpoint-N` of a trainer's folder in order."""
+def weight_files(folder: Path) -> list[Path]:
+    """Those that are loaded. A folder can also hold a copy in another layout, such as `consolidated.safetensors`."""
+    single = folder / ("adapter_model.safetensors" if adapter_base(folder) else "model.safetensors")
+    if single.is_file():
+        return [single]
+    shards = _read(single.with_suffix(".safetensors.index.json")).get("weight_map", {}).values()
+    return sorted({folder / shard for shard in shards})
+
+
+def find_models(name: str, data_dir: Path, template: Template = "auto") -> list[Model]:
+    """The model called `name`; or each `checkpoint-N` of a trainer's folder in order, and then its final model."""
     if is_endpoint(name):
         address = str(Endpoint(name, Path()))  # It refuses an address that holds a secret.
         return [Model(address, address, address)]
@@ -48,38 +72,51 @@ def find_models(name: str, data_dir: Path) -> list[Model]:
         if (match := re.fullmatch(r"checkpoint-(\d+)", child.name))
     }
     if not numbered:
-        return [find_model(name, data_dir)]
-    return [
-        saved_model(str(Path(name) / child.name), child, step) for step, child in sorted(numbered.items())
+        return [find_model(name, data_dir, template)]
+    models = [
+        saved_model(str(Path(name) / child.name), child, step, template)
+        for step, child in sorted(numbered.items())
     ]
+    last = numbered[max(numbered)]
+    if weight_files(folder) and not _same_weights(folder, last):
+        ended = _read(folder / "trainer_state.json").get("global_step")
+        planned = _read(last / "trainer_state.json").get("max_steps", 0)
+        models.append(saved_model(name, folder, max(ended or planned, max(numbered) + 1), template))
+    return models
 
 
-def saved_model(name: str, folder: Path, step: int | None = None) -> Model:
-    return Model(name, str(folder), _folder_fingerprint(folder), step)
+def saved_model(name: str, folder: Path, step: int | None = None, template: Template = "auto") -> Model:
+    return Model(name, str(folder), _folder_fingerprint(folder, template) + _versions(folder, template), step)
 
 
-def find_model(name: str, data_dir: Path) -> Model:
-    """A Hub model is downloaded, and pinned to its commit."""
+def find_model(name: str, data_dir: Path, template: Template = "auto") -> Model:
+    """A Hub model is downloaded, and pinned to its commit. `template` is the one that it will be prompted in."""
     if name == TINY:
         return Model(name, TINY, "tiny-1")
     if is_endpoint(name):
         raise InputError("An endpoint can be measured, but not trained.")
     folder = Path(locate(name, data_dir))
     if folder.is_dir():
-        return saved_model(name, folder)
+        return saved_model(name, folder, template=template)
     snapshot = _downloaded(name)
-    _check_files(snapshot, name)
+    check_files(snapshot, name)
     pinned = f"{name.partition('@')[0]}@{snapshot.name}"
-    return Model(name, pinned, pinned + _base_fingerprint(snapshot))
+    return Model(name, pinned, pinned + _base_fingerprint(snapshot, template) + _versions(snapshot, template))
 
 
 def check_reward_model(model: Model) -> None:
-    """transformers would give any other model a random head, and only warn."""
+    """From its config and its files' headers, before any work. Loading it checks every weight."""
     config = _config(model)
     classifies = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
     if not classifies or len(config.get("id2label", ())) != 1:
         raise InputError(
             f"{model.name} is not a reward model: that is a whole sequence classifier with one output."
+        )
+    shapes = weight_shapes(folder_of(model.location))
+    if not any(HEADS & {*name.split(".")} and shape[:1] == [1] for name, shape in shapes.items()):
+        raise InputError(
+            f"{model.name} has no head with one output among its weights, so its scores would be random. "
+            f"Save it from {config['architectures'][0]}, under that class's name for the head."
         )
 
 
@@ -99,8 +136,11 @@ def folder_of(location: str) -> Path:
 def _config(model: Model) -> dict[str, Any]:
     if model.location == TINY or is_endpoint(model.location):
         return {"num_hidden_layers": TINY_LAYERS} if model.location == TINY else {}
-    file = folder_of(model.location) / "config.json"
-    return json.loads(file.read_bytes()) if file.exists() else {}
+    return _read(folder_of(model.location) / "config.json")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 def _downloaded(name: str) -> Path:
@@ -110,34 +150,89 @@ def _downloaded(name: str) -> Path:
     try:
         return Path(
             snapshot_download(
-                repository, revision=revision or None, allow_patterns=list(MODEL_FILES), ignore_patterns="*/*"
+                repository,
+                revision=revision or None,
+                allow_patterns=list(MODEL_FILES),
+                ignore_patterns=["*/*", "consolidated*"],
             )
         )
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"The model {name} is not a folder, and the Hub did not give it: {reason}"
-        ) from error
+        raise InputError(f"The model {name} is not a folder, and {_why_not_given(error)}") from error
 
 
-def _check_files(folder: Path, name: str) -> None:
+def _why_not_given(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    login = "run `hf auth login` or set HF_TOKEN."
+    match error:
+        case errors.GatedRepoError():
+            return f"it is gated on the Hub. Accept its terms on its page there, then {login}"
+        case errors.RepositoryNotFoundError():
+            return f"the Hub has none by that name. Check the spelling; if it is private, {login}"
+        case errors.RevisionNotFoundError():
+            return "the Hub has no such revision of it. Check what follows the `@`."
+        case errors.HFValidationError():
+            return "not a Hub id either. Check the path, or write `owner/name`."
+        case errors.LocalEntryNotFoundError():
+            return "the Hub cannot be reached for it. Check the name, the connection and HF_HUB_OFFLINE."
+    return f"the Hub did not give it: {str(error).strip().partition('\n')[0]}"
+
+
+def check_files(folder: Path, name: str) -> None:
     if not (folder / "config.json").is_file() and not adapter_base(folder):
         raise InputError(f"{name} is not a model: it has no config.json.")
-    if not any(folder.glob("*.safetensors")):
+    if not (files := weight_files(folder)):
         raise InputError(
             f"{name} has no .safetensors weights. Pickled weights can run code, and are not loaded."
         )
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise InputError(f"{name} lacks {missing[0]}, which its index lists. Copy or download it again.")
 
 
-def _base_fingerprint(folder: Path) -> str:
+def weight_shapes(folder: Path) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "numpy") as file:
+                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged. Copy or download it again.") from error
+    return shapes
+
+
+def _same_weights(one: Path, other: Path) -> bool:
+    ours, theirs = weight_files(one), weight_files(other)
+    return len(ours) == len(theirs) and all(
+        filecmp.cmp(*pair, shallow=False) for pair in zip(ours, theirs, strict=True)
+    )
+
+
+def _versions(folder: Path, template: Template) -> str:
+    """Nothing for a model with none of the features."""
+    config, file = json.dumps(_read(folder / "config.json")), folder / "chat_template.jinja"
+    own = (
+        file.read_text("utf-8")
+        if file.is_file()
+        else _read(folder / "tokenizer_config.json").get("chat_template")
+    )
+    has = {
+        "template": template != "plain" and own not in (None, PLAIN_TEMPLATE),
+        "adapter": adapter_base(folder),
+        "longrope": '"long_factor"' in config,
+        "experts": re.search(r'experts": [1-9]', config),
+    }
+    return "".join(f"+{feature}-{version}" for feature, version in VERSIONS.items() if has[feature])
+
+
+def _base_fingerprint(folder: Path, template: Template) -> str:
     base = adapter_base(folder)
-    return find_model(base, Path()).fingerprint if base else ""
+    return find_model(base, Path(), template).fingerprint if base else ""
 
 
-def _folder_fingerprint(folder: Path) -> str:
+def _folder_fingerprint(folder: Path, template: Template) -> str:
     """Of the contents: new weights at the same path are another model."""
-    _check_files(folder, str(folder))
-    digest = hashlib.sha256(_base_fingerprint(folder).encode())
+    check_files(folder, str(folder))
+    digest = hashlib.sha256(_base_fingerprint(folder, template).encode())
     files = {path for pattern in MODEL_FILES for path in folder.glob(pattern)} - {
         folder / "trainer_state.json"
     }

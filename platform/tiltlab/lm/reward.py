@@ -1,16 +1,20 @@
 """Reads a reward model's score of an answer, from text, in the model's own prompt format."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from tiltlab.data.chat import Chat, transcript
+from tiltlab.lm.compat import rope_limit
 from tiltlab.lm.episodes import Episode, final_scores
-from tiltlab.lm.loading import context_length, load_model, pretrained
-from tiltlab.lm.renderer import Renderer
+from tiltlab.lm.loading import context_length, load_config, load_model, pretrained
+from tiltlab.lm.renderer import Renderer, as_answer
+from tiltlab.lm.template import ChatTemplate
 
 type Exchange = tuple[Chat, str]
 OURS = "scores_before_end_of_turn"
@@ -22,34 +26,62 @@ class Reader:
     """Feeds exchanges to one reward model as it was trained on them."""
 
     def __init__(self, name: str | Path, ours: bool = False) -> None:
-        config = pretrained(AutoConfig, name)
-        self.tokenizer = pretrained(AutoTokenizer, name, truncation_side="left", padding_side="right")
+        config = load_config(name)
+        self.tokenizer = pretrained(AutoTokenizer, name)
+        self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
         self.renderer = Renderer(self.tokenizer) if ours or getattr(config, OURS, False) else None
-        self.max_tokens = min(context_length(config), self.tokenizer.model_max_length)
+        self.max_tokens = context_length(config)
+        if not self.renderer:
+            self.max_tokens = min(self.max_tokens, self.tokenizer.model_max_length)
+
+    def check(self, chats: Iterable[Chat]) -> None:
+        """Refuses those of which its template would leave a part out."""
+        if self.template:
+            for chat in chats:
+                self.template.require_whole([*chat, as_answer("An answer")])
 
     def scores(self, model: PreTrainedModel, exchanges: Sequence[Exchange]) -> torch.Tensor:
-        """(exchanges,). A text beyond the model's context loses its start."""
-        if self.renderer:
-            return final_scores(model, self.renderer.exchanges(exchanges))
-        if model.config.get_text_config().pad_token_id is None:  # Such a model cannot find the end of a row.
-            return torch.cat([self._stock(model, [exchange]) for exchange in exchanges])
-        return self._stock(model, exchanges)
+        """(exchanges,), with NaN for a text beyond the model's context.
 
-    def _stock(self, model: PreTrainedModel, exchanges: Sequence[Exchange]) -> torch.Tensor:
-        tokenizer, limit = self.tokenizer, {"truncation": True, "max_length": self.max_tokens}
-        if tokenizer.chat_template:
-            chats = [[*chat, {"role": "assistant", "content": answer}] for chat, answer in exchanges]
-            rows = tokenizer.apply_chat_template(chats, return_dict=True, **limit)
+        Such a text still takes its turn, cut short, which keeps ZeRO-3 workers in step.
+        """
+        self.check(chat for chat, _ in exchanges)
+        if self.renderer:
+            episodes = self.renderer.exchanges(exchanges)
+            fits = [len(prompt + answer) - 1 <= self.max_tokens for prompt, answer in episodes]
+            read = [
+                (prompt, answer) if fit else (prompt[:1], answer[-1:])
+                for (prompt, answer), fit in zip(episodes, fits, strict=True)
+            ]
+            scores = final_scores(model, read)
         else:
-            rows = tokenizer(
-                [transcript(chat) for chat, _ in exchanges], [text for _, text in exchanges], **limit
+            rows = [self._encoded(*exchange) for exchange in exchanges]
+            fits = [len(row["input_ids"]) <= self.max_tokens for row in rows]
+            # Without a padding token a model cannot find the end of a row, and padding changes LongRoPE's angles.
+            alone = model.config.get_text_config().pad_token_id is None or rope_limit(model.config) < math.inf
+            scores = torch.cat(
+                [self._stock(model, part) for part in batched(rows, 1 if alone else len(rows), strict=False)]
             )
+        return scores.where(torch.tensor(fits, device=scores.device), math.nan)
+
+    def _encoded(self, chat: Chat, answer: str) -> Mapping[str, list[int]]:
+        if self.template:
+            text = self.template.render([*chat, as_answer(answer)], thinking=None)
+            return self.tokenizer(text, add_special_tokens=False)
+        pair = self.tokenizer(
+            [transcript(chat)], [answer]
+        )  # As a batch, so that an empty answer is still a text.
+        return {name: rows[0] for name, rows in pair.items()}
+
+    def _stock(self, model: PreTrainedModel, rows: Sequence[Mapping[str, list[int]]]) -> torch.Tensor:
         pad = model.config.get_text_config().pad_token_id or 0
         inputs = {
             name: torch.nn.utils.rnn.pad_sequence(
-                list(map(torch.tensor, values)), batch_first=True, padding_value=pad * (name == "input_ids")
+                [torch.tensor(row[name][-self.max_tokens :]) for row in rows],
+                batch_first=True,
+                padding_value=pad * (name == "input_ids"),
             ).to(model.device)
-            for name, values in rows.items()
+            for name in rows[0]
         }
         return model.forward(**inputs).logits[:, 0].float()
 
@@ -64,11 +96,13 @@ class RewardModel:
 
     @torch.inference_mode()
     def scores(self, exchanges: Sequence[Exchange]) -> np.ndarray:
-        distinct = dict(sorted({(transcript(chat), text): (chat, text) for chat, text in exchanges}.items()))
-        parts = _batches(list(distinct.values()), [len(prompt + text) // 3 for prompt, text in distinct])
+        """NaN for a text beyond the model's context."""
+        keys = [(transcript(chat), text, repr(chat)) for chat, text in exchanges]
+        distinct = dict(sorted(dict(zip(keys, exchanges, strict=True)).items()))
+        parts = _batches(list(distinct.values()), [len(prompt + text) // 3 for prompt, text, _ in distinct])
         values = [value for part in parts for value in self.reader.scores(self.model, part).tolist()]
         found = dict(zip(distinct, values, strict=True))
-        return np.array([found[transcript(chat), text] for chat, text in exchanges])
+        return np.array([found[key] for key in keys])
 
     @torch.inference_mode()
     def token_scores(self, episodes: Sequence[Episode]) -> np.ndarray:

@@ -2,14 +2,21 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
+from tiltlab.errors import RunError
+from tiltlab.lm.compat import rope_by_row, rope_limit
 from tiltlab.lm.renderer import Tokens
 from tiltlab.lm.tree import Batch, Memory, fed_to, grow, head_only_at
+
+
+class NotFinite(RunError):
+    """A model's numbers have overflowed."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ def sample(
     An answer depends on `seed` and on its prompt's number, counted from `first`, and not on the batch.
     `critic` is a scalar head on the model's last hidden state.
     """
-    device = model.device
+    device, limit = model.device, rope_limit(model.config)
     luck = [np.random.default_rng([seed, first + row]).random(max_tokens) for row in range(len(prompts))]
     uniform = torch.tensor(np.array(luck), device=device)
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
@@ -60,6 +67,8 @@ def sample(
     rows = [distinct[prompt] for prompt in prompts]  # where each active answer is in the last batch
     for step in range(max_tokens):
         distribution = (logits.float() / temperature).log_softmax(-1)
+        if distribution[:, 0].isnan().any():
+            raise NotFinite("The model's probabilities are not finite.")
         drawn = _draw(distribution, rows, uniform[active, step, None])
         for index, value in zip(active, critic(hidden)[rows, 0].tolist(), strict=True) if critic else ():
             values[index].append(value)
@@ -78,20 +87,19 @@ def sample(
         if kept != list(range(len(mask))):
             cache.reorder_cache(torch.tensor(kept, device=device))
         mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
-        logits, hidden, cache = _step(
-            model, torch.tensor([[token] for _, token in branches], device=device), mask, cache
-        )
+        if any(len(prompts[index]) + step == limit for index in going):  # Its cache has the wrong angles now.
+            texts = {row: (*prompts[index], *tokens[index]) for index, row in going.items()}
+            logits, hidden, cache = _step(model, _padded(texts.values(), mask.shape[1], device), mask, None)
+        else:
+            ids = torch.tensor([[token] for _, token in branches], device=device)
+            logits, hidden, cache = _step(model, ids, mask, cache)
         active, rows = list(going), list(going.values())
     return list(map(Sample, map(tuple, tokens), map(tuple, logprobs), map(tuple, values), strict=True))
 
 
 def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[_Next, torch.Tensor]:
     """Reads the prompts as a tree, and leaves the cache and mask of a batch that is padded on the left."""
-    width = max(map(len, prompts))
-
-    def padded(rows: Iterable[Iterable[int]]) -> torch.Tensor:
-        return torch.tensor([[*[0] * width, *row][-width:] for row in rows], device=model.device)
-
+    padded = partial(_padded, width=max(map(len, prompts)), device=model.device)
     mask = padded([1] * len(prompt) for prompt in prompts)
     batch = Batch(grow(prompts, model.config, memory=Memory(), unused=[0] * len(prompts)))
     if not (memory := batch.trees[0].memory):
@@ -109,10 +117,14 @@ def _read(model: PreTrainedModel, prompts: list[Tokens]) -> tuple[_Next, torch.T
     return _Next(logits, fed[0][0], cache), mask
 
 
+def _padded(rows: Iterable[Iterable[int]], width: int, device: torch.device) -> torch.Tensor:
+    return torch.tensor([[*[0] * width, *row][-width:] for row in rows], device=device)
+
+
 def _step(model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None) -> _Next:
     """Reads `ids`, which are the last tokens of `mask`."""
     positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    with fed_to(model.get_output_embeddings()) as fed:
+    with rope_by_row(model), fed_to(model.get_output_embeddings()) as fed:
         # Not `model(...)`: ZeRO 3 hooks that call to talk to the other workers, who may have finished writing.
         output = model.forward(
             input_ids=ids,

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tiltlab.errors import InputError
+from tiltlab.lm.compat import rope_by_row
 from tiltlab.lm.loading import context_length, decoder_blocks, load_model, load_renderer
 from tiltlab.lm.renderer import Renderer, Template, Tokens
 from tiltlab.lm.tree import Batch, Memory, batches, grow, head_only_at
@@ -184,6 +185,7 @@ class Scorer:
         with ExitStack() as hooks, suppress(_Finished):
             for layer, block in enumerate(self._blocks, 1):
                 hooks.enter_context(block.register_forward_hook(partial(after, layer)))
+            hooks.enter_context(rope_by_row(self.model))
             hooks.enter_context(head_only_at(self.model.get_output_embeddings(), torch.from_numpy(places)))
             logits = self.model(**inputs).logits[0].float()
             return torch.log_softmax(logits, -1, out=logits), states

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from tiltlab.lm.compat import BlockMask, attention_of
+from tiltlab.lm.compat import BlockMask, attention_of, rope_limit
 from tiltlab.lm.renderer import Tokens
 
 # Attention in these reads the mask and the positions and nothing else. Others get plain batches.
@@ -40,8 +40,9 @@ class Memory:
 class Tree:
     """Tokens in depth-first order. Their places follow those in `memory`."""
 
-    def __init__(self, in_blocks: bool, memory: Memory | None) -> None:
+    def __init__(self, in_blocks: bool, memory: Memory | None, past_rope_limit: bool) -> None:
         self.in_blocks = in_blocks
+        self.past_rope_limit = past_rope_limit
         self.memory = memory
         self.start = memory.size if memory else 0
         self.tokens: list[int] = []
@@ -92,6 +93,7 @@ def can_branch(config: Any, longest: int) -> bool:
         config.model_type in TREE_ARCHITECTURES
         and attention_of(config) in ("sdpa", "eager")
         and (not window or longest <= window)
+        and longest <= rope_limit(config)
     )
 
 
@@ -112,13 +114,15 @@ def grow(
         # Attention within a row is then dense. At half the hidden size it is under a tenth of a token's cost.
         room, memory = min(room, max(config.get_text_config().hidden_size // 2, 128)), None
     trees: list[Tree] = []
+    limit = rope_limit(config)  # A text within it shares nothing with one beyond it.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence, skippable = sequences[index], unused[index] if memory else 0
         path = trees[-1].known(sequence, skippable) if trees else []
         # A new tree must compute the shared prefix again, so a long one earns more room.
         most = room + 3 * len(path) if branches else len(sequence)
-        if not trees or len(trees[-1].tokens) + len(sequence) - len(path) > most:
-            trees.append(Tree(in_blocks, memory))
+        fits = trees and len(trees[-1].tokens) + len(sequence) - len(path) <= most
+        if not fits or trees[-1].past_rope_limit != (len(sequence) > limit):
+            trees.append(Tree(in_blocks, memory, past_rope_limit=len(sequence) > limit))
             path = trees[-1].known(sequence, skippable)
         trees[-1].add(index, sequence, path)
     return trees
@@ -151,6 +155,8 @@ class Batch:
         if first.memory:
             inputs["cache"] = first.memory.cache
         elif all(tree.depths[-1] == len(tree.depths) - 1 for tree in self.trees):
+            if any(tree.past_rope_limit for tree in self.trees):  # Positions then tell each row's own length.
+                inputs["position_ids"] = padded([tree.depths for tree in self.trees])
             return inputs  # No branches: causal attention already hides the padding.
         inputs["position_ids"] = padded([tree.depths for tree in self.trees])
         if not first.in_blocks:

@@ -1,4 +1,4 @@
-"""What this layer patches in TRL, DeepSpeed and accelerate, and the switches that it sets for a worker."""
+"""What this layer patches in TRL, DeepSpeed, PEFT and accelerate, and the switches that it sets for a worker."""
 
 import os
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from accelerate.state import AcceleratorState
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from tiltlab.lm.compat import rope_limit
 from tiltlab.lm.tree import Batch, can_branch, grow
 from tiltlab.training.encoding import IGNORED
 
@@ -61,6 +62,13 @@ class Unaveraged(TrainerCallback):
         self.trainer.model_wrapped.enable_backward_allreduce = False
 
 
+def expert_update(layer: Any, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """What an adapter adds to stacked experts. PEFT computes it only from the layer's own weights, which are shards."""
+    down, up = down.unflatten(0, (layer.num_experts, -1)), up.unflatten(1, (-1, layer.num_experts))
+    update = layer.scaling["default"] * torch.einsum("ore,eri->eoi", up, down)
+    return update if layer._did_swap_in_out_features else update.mT
+
+
 class Tokenized:
     """Goes before a TRL trainer that would tokenize our rows again, among a class's bases."""
 
@@ -76,7 +84,8 @@ def unpad(model: PreTrainedModel) -> None:
         if args or not NEEDED <= inputs.keys() <= ALLOWED:
             return stock(*args, **inputs)
         scored = inputs["labels"][:, 1:] != IGNORED
-        if not (scored.any() and can_branch(model.config, scored.shape[1])):
+        long = scored.shape[1] >= rope_limit(model.config)  # Padding would then change a short row's angles.
+        if not (scored.any() and (long or can_branch(model.config, scored.shape[1]))):
             return stock(**inputs)
         batch, places = _laid_out(model, inputs["input_ids"], inputs["attention_mask"].bool(), scored)
 

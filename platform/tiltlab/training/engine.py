@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, set_seed
+from transformers import AutoModelForCausalLM, PreTrainedModel, Trainer, set_seed
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
-from tiltlab.errors import RunError
-from tiltlab.lm.loading import decoder_blocks, load_model, pretrained
+from tiltlab.lm.loading import decoder_blocks, load_config, load_model, load_renderer, stop_tokens
+from tiltlab.lm.sampling import NotFinite
 from tiltlab.training.job import Job, Needs, Options
 from tiltlab.training.lora import add_adapters, merged
 
@@ -91,26 +91,30 @@ def arguments(kind: type, job: Job, **options: Any) -> Any:
 
 
 def load_without_dropout(
-    job: Job, name: str, kind: Any = AutoModelForCausalLM, **changes: Any
+    job: Job, name: str, kind: Any = AutoModelForCausalLM, new_head: bool = False
 ) -> PreTrainedModel:
-    """Dropout would make PPO's ratio differ from 1 before any update.
+    """Dropout would make PPO's ratio differ from 1 before any update. `new_head` adds a scalar head.
 
     It is switched off in the config, because attention applies it as a function and not as a module.
     """
-    config = pretrained(AutoConfig, name, **changes)
-    for key, value in config.to_dict().items():
-        if isinstance(value, float) and ("dropout" in key or key.endswith("pdrop")):
-            setattr(config, key, 0.0)
+    config = load_config(name, **({"num_labels": 1} if new_head else {}))
+    for part in config, config.get_text_config():
+        for key, value in part.to_dict().items():
+            if isinstance(value, float) and ("dropout" in key or key.endswith("pdrop")):
+                setattr(part, key, 0.0)
     dtype = torch.bfloat16 if job.resources.precision == "bf16" else torch.float32
-    return load_model(name, kind, config=config, dtype=dtype)
+    return load_model(name, kind, new_head=new_head, merge=True, config=config, dtype=dtype)
 
 
 def load_for_training(
-    job: Job, name: str, kind: Any = AutoModelForCausalLM, **changes: Any
+    job: Job, name: str, kind: Any = AutoModelForCausalLM, new_head: bool = False
 ) -> PreTrainedModel:
     """With only the parts that the job trains unfrozen."""
     set_seed(job.seed)  # for a new head, and for adapters
-    model, settings = load_without_dropout(job, name, kind, **changes), job.settings
+    model, settings = load_without_dropout(job, name, kind, new_head), job.settings
+    if model.can_generate() and not (renderer := load_renderer(name, job.template)).plain:
+        # So that plain `generate` on a checkpoint stops where training did.
+        model.generation_config.eos_token_id = sorted(stop_tokens(model, renderer))
     if settings.top_layers or settings.lora:
         blocks = decoder_blocks(model.requires_grad_(False))[-(settings.top_layers or 0) :]
         if settings.lora:
@@ -137,6 +141,6 @@ def export(trainer: Trainer, folder: Path) -> None:
         if weights[name].shape != getattr(parameter, "ds_shape", parameter.shape):
             raise RuntimeError(f"{name} was not gathered whole: its shape is {tuple(weights[name].shape)}.")
         if parameter.requires_grad and not weights[name].isfinite().all():
-            raise RunError(f"Training diverged: {name} is not finite. Lower the learning rate.")
+            raise NotFinite(f"The weight {name} is not finite.")
     trainer.model.save_pretrained(folder, state_dict=merged(trainer.model, weights))
     trainer.processing_class.save_pretrained(folder)

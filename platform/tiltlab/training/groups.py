@@ -1,5 +1,6 @@
 """RLOO and GRPO, which judge an answer against the others to its prompt. Advantages and losses are TRL's own."""
 
+import math
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -27,11 +28,14 @@ class _Grouped(Online):
             self.ref_model = self.frozen(reference)
 
     def score(self, completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
-        return self.scored(number, completion_ids).tolist()
+        self.scores = self.scored(number, completion_ids).tolist()
+        return self.scores
 
     def cut_off(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        """TRL leaves an answer out of its group if all its rewards are NaN."""
         return [
-            -self.settings.unfinished_penalty * (answer[-1] not in self.stops) for answer in completion_ids
+            score if math.isnan(score) else -self.settings.unfinished_penalty * (answer[-1] not in self.stops)
+            for score, answer in zip(self.scores, completion_ids, strict=True)
         ]
 
     def log(self, logs: dict[str, float], *args: Any) -> None:

@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from trl.models import prepare_deepspeed, unwrap_model_for_generation
 
 from tiltlab.config.stages import Align
+from tiltlab.errors import RunError
 from tiltlab.feedback.samples import draw_prompts
 from tiltlab.lm.compat import allow_through
 from tiltlab.lm.episodes import final_scores
@@ -70,6 +71,8 @@ class Online(Base):
         keep_checkpoints(self, job)
         reward = job.frozen.get("reward") or job.frozen["existing_reward"]
         self.reader = None if "reward" in job.frozen else Reader(reward)
+        if self.reader:
+            self.reader.check(row["chat"] for row in self.prompts)
         self.reward_model = self.frozen(load_without_dropout(job, reward, AutoModelForSequenceClassification))
 
     def frozen(self, model: PreTrainedModel) -> Any:
@@ -98,7 +101,7 @@ class Online(Base):
 
     @torch.no_grad()
     def scored(self, numbers: Sequence[int], answers: Sequence[Sequence[int]]) -> torch.Tensor:
-        """The reward model's score of each answer to the prompt of that number."""
+        """The reward model's score of each answer to the prompt of that number, or NaN if it is too long to read."""
         rows = [self.prompts[number] for number in numbers]
         bare = [[token for token in answer if token not in self.stops] for answer in answers]
         score: Callable[..., torch.Tensor] = self.reader.scores if self.reader else final_scores
@@ -109,7 +112,17 @@ class Online(Base):
             else (tuple(row["prompt"]), (*answer, self.renderer.end_of_turn))
             for row, answer in zip(rows, bare, strict=True)
         ]
-        return self.in_passes(self.reward_model, lambda model, part: score(model, part)[:, None], read)[:, 0]
+        scores = self.in_passes(self.reward_model, lambda model, part: score(model, part)[:, None], read)[
+            :, 0
+        ]
+        if self.reader:
+            self.note(unscored=scores.isnan())
+            if self._metrics["train"]["unscored"][-1] == 1:
+                raise RunError(
+                    f"Every exchange of a rollout is beyond the reward model's {self.reader.max_tokens} tokens. "
+                    "Lower `max_length` or `align.max_answer_tokens`."
+                )
+        return scores
 
     def in_passes(
         self, model: Any, compute: Callable[..., torch.Tensor], episodes: list[Any]

@@ -26,7 +26,9 @@ def _critic(job: Job[Align], policy: PreTrainedModel) -> torch.nn.Module:
         )
     else:
         start = job.frozen.get("reward") or job.frozen["reference"]
-        critic = load_for_training(job, start, AutoModelForSequenceClassification, num_labels=1)
+        critic = load_for_training(
+            job, start, AutoModelForSequenceClassification, new_head="reward" not in job.frozen
+        )
         head = critic.score
     if job.settings.shared_critic or job.settings.zero_critic_head or "reward" not in job.frozen:
         # Under ZeRO 3 a worker holds its shard there.
@@ -58,16 +60,21 @@ class PPOTrainer(Online, RLOOTrainer):
         finished = torch.tensor([answer.tokens[-1] in self.stops for answer in answers], device=device)
 
         scores = self.scored([row["number"] for row in inputs], [answer for _, answer in episodes])
+        read = ~scores.isnan()  # An answer without a score is left out of the loss.
         kl = logprobs - self.in_passes(self.reference, self._logprobs, episodes)
         values = self._values(answers, episodes)
-        rewards = token_rewards(scores - settings.unfinished_penalty * ~finished, kl, mask, settings.kl_coef)
+        rewards = token_rewards(
+            scores.nan_to_num() - settings.unfinished_penalty * ~finished, kl, mask, settings.kl_coef
+        )
+        mask = mask & read[:, None]
         advantages, returns = gae(rewards, values, mask, settings.gamma, settings.gae_lambda)
 
         # Whitening and the loss's denominator span all workers, so that the update does not depend on how many.
-        self.tokens_per_episode = self.mean(lengths)
+        self.tokens_per_episode = self.mean(mask.sum(-1))
         centred = (advantages - self.mean(advantages.sum(-1)) / self.tokens_per_episode) * mask
         variance = self.mean(centred.square().sum(-1)) / self.tokens_per_episode
-        self.note(reward=scores, kl=kl.sum(-1), answer_tokens=lengths, finished=finished)
+        self._metrics["train"]["reward"].append(self.mean(scores.nan_to_num()) / self.mean(read))
+        self.note(kl=kl.sum(-1), answer_tokens=lengths, finished=finished)
         return {
             "completion_ids": pad_sequence(
                 [torch.tensor(answer) for _, answer in episodes], batch_first=True

@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainerState
 
 from tiltlab.config.stages import Align
 from tiltlab.errors import RunError
+from tiltlab.lm.sampling import NotFinite
 from tiltlab.seals import cut_off, files_in, seal, write_whole
 from tiltlab.training.compat import data_only_loading
 from tiltlab.training.engine import export
@@ -34,8 +35,7 @@ class Journal(TrainerCallback):
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if not math.isfinite(logs.get("loss", 0)):
-            step = state.global_step // self.steps_per_line
-            raise RunError(f"Training diverged at step {step}. Lower the learning rate.")
+            raise NotFinite("The loss is not finite.")
         if state.is_world_process_zero:
             with self.history.open("a") as file:
                 file.write(self._line(logs | {"step": state.global_step}))

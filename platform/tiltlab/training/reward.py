@@ -69,7 +69,7 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     renderer = load_renderer(job.model, job.template)
     # transformers reads a saved reward model at its last token that is not padding. This makes that our place too.
     renderer.tokenizer.pad_token_id = renderer.end_of_turn
-    model = load_for_training(job, job.model, AutoModelForSequenceClassification, num_labels=1)
+    model = load_for_training(job, job.model, AutoModelForSequenceClassification, new_head=True)
     setattr(model.config, OURS, True)
     return RankingTrainer(
         model=allow_through(model),

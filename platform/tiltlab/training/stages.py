@@ -3,17 +3,20 @@
 import dataclasses
 import gc
 import re
+from math import ceil
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from transformers import Trainer
 
-from tiltlab.errors import InputError, suggest
+from tiltlab.config.stages import Align
+from tiltlab.errors import InputError, RunError, suggest
+from tiltlab.lm.sampling import NotFinite
 from tiltlab.training.compat import Unaveraged, forget_engine, join_deepspeed
 from tiltlab.training.engine import export, zero_stage
 from tiltlab.training.job import Job, Recipe
-from tiltlab.training.progress import keep_states, train
+from tiltlab.training.progress import keep_states, steps_per_update, train
 
 # These only choose a refusal's words. What is allowed is each recipe's own list.
 OUTWARD = re.compile(r"hub_|_hub|trackio|report_to|run_name|project|vllm_server")
@@ -65,9 +68,16 @@ def run_stage(recipe: Recipe, job: Job) -> None:
     job.history.parent.mkdir(parents=True, exist_ok=True)
     trainer = trainer_for(recipe, job)
     keep_states(trainer, job)
-    train(trainer)
-    if job.output:
-        export(trainer, job.output)
+    try:
+        train(trainer)
+        if job.output:
+            export(trainer, job.output)
+    except NotFinite as error:
+        unit, steps = (
+            ("update", steps_per_update(job.settings)) if isinstance(job.settings, Align) else ("step", 1)
+        )
+        at = ceil(trainer.state.global_step / steps)
+        raise RunError(f"Diverged at {unit} {at}. {error} Lower the learning rate.") from error
     dist.barrier()
     trainer.model_wrapped.destroy()
     del trainer
