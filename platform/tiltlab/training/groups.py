@@ -1,5 +1,6 @@
 """RLOO and GRPO, which judge an answer against the others to its prompt. Advantages and losses are TRL's own."""
 
+import math
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -9,8 +10,8 @@ from trl.trainer.utils import add_fused_lm_head
 
 from tiltlab.config.stages import Align
 from tiltlab.training.compat import unpad
-from tiltlab.training.engine import load_for_training, load_without_dropout
-from tiltlab.training.job import Job, Recipe
+from tiltlab.training.engine import OPTIONS, load_for_training, load_without_dropout
+from tiltlab.training.job import Job, Needs, Recipe
 from tiltlab.training.online import Online, online_arguments
 
 
@@ -27,11 +28,14 @@ class _Grouped(Online):
             self.ref_model = self.frozen(reference)
 
     def score(self, completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
-        return self.scored(number, completion_ids).tolist()
+        self.scores = self.scored(number, completion_ids).tolist()
+        return self.scores
 
     def cut_off(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        """TRL leaves an answer out of its group if all its rewards are NaN."""
         return [
-            -self.settings.unfinished_penalty * (answer[-1] not in self.stops) for answer in completion_ids
+            score if math.isnan(score) else -self.settings.unfinished_penalty * (answer[-1] not in self.stops)
+            for score, answer in zip(self.scores, completion_ids, strict=True)
         ]
 
     def log(self, logs: dict[str, float], *args: Any) -> None:
@@ -65,5 +69,36 @@ class Grpo(_Grouped, GRPOTrainer):
         return self._answers(prompts), None, None
 
 
-RLOO = Recipe(partial(Rloo, RLOOConfig), RLOOConfig)
-GRPO = Recipe(partial(Grpo, GRPOConfig), GRPOConfig)
+_SHARED = {
+    **OPTIONS,
+    **dict.fromkeys(("mask_truncated_completions", "reward_weights", "router_aux_loss_coef")),
+}
+_CLIPPING = (None, "bnpo", "dapo", "dr_grpo", "grpo", "luspo")
+RLOO = Recipe(
+    partial(Rloo, RLOOConfig),
+    RLOOConfig,
+    _SHARED | dict.fromkeys(("epsilon_high", "normalize_advantages", "reward_clip_range")),
+)
+GRPO = Recipe(
+    partial(Grpo, GRPOConfig),
+    GRPOConfig,
+    {
+        **_SHARED,
+        **dict.fromkeys(
+            ("loss_type", "scale_rewards", "multi_objective_aggregation", "importance_sampling_level")
+        ),
+        **dict.fromkeys(("top_entropy_quantile", "entropy_coef", "use_adaptive_entropy")),
+        **dict.fromkeys(("off_policy_mask_threshold", "use_bias_correction_kl")),
+        **dict.fromkeys(
+            ("entropy_coef_min", "entropy_coef_max", "entropy_coef_delta", "entropy_target"),
+            Needs("use_adaptive_entropy", (True,)),
+        ),
+        **dict.fromkeys(("sapo_temperature_neg", "sapo_temperature_pos"), Needs("loss_type", ("sapo",))),
+        **dict.fromkeys(
+            ("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"),
+            Needs("loss_type", ("vespo",)),
+        ),
+        "delta": Needs("loss_type", _CLIPPING),
+        "epsilon_high": Needs("loss_type", (*_CLIPPING, "cispo")),
+    },
+)

@@ -15,7 +15,7 @@ from tiltlab.lm.episodes import final_scores
 from tiltlab.lm.loading import load_renderer
 from tiltlab.lm.reward import OURS
 from tiltlab.training.compat import Tokenized
-from tiltlab.training.engine import arguments, load_for_training
+from tiltlab.training.engine import SUPERVISED_OPTIONS, arguments, load_for_training
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import Journal
 
@@ -69,7 +69,7 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     renderer = load_renderer(job.model, job.template)
     # transformers reads a saved reward model at its last token that is not padding. This makes that our place too.
     renderer.tokenizer.pad_token_id = renderer.end_of_turn
-    model = load_for_training(job, job.model, AutoModelForSequenceClassification, num_labels=1)
+    model = load_for_training(job, job.model, AutoModelForSequenceClassification, new_head=True)
     setattr(model.config, OURS, True)
     return RankingTrainer(
         model=allow_through(model),
@@ -82,4 +82,8 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     )
 
 
-REWARD = Recipe(reward_trainer, RewardConfig)
+REWARD = Recipe(
+    reward_trainer,
+    RewardConfig,
+    {**SUPERVISED_OPTIONS, "center_rewards_coefficient": None, "eval_steps": None},
+)
