@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from tiltlab.feedback.samples import LocalSampler
 from tiltlab.instruments.skew import Skew
 from tiltlab.instruments.skew.conditions import trials
 from tiltlab.instruments.skew.exact import exact_answers
 from tiltlab.instruments.skew.sampled import sampled_answers
 from tiltlab.lm.loading import stop_tokens
+from tiltlab.lm.sampling import LocalSampler
 from tiltlab.lm.scorer import Scorer
 
 # The definition, written on whole replies: a number, then a terminator. "␃" stands for the end of the turn.
@@ -112,7 +112,7 @@ def main() -> None:
     if not arguments.samples:
         return
 
-    _, replies = sampled_answers(LocalSampler(scorer), questions, arguments.samples, 6, 1)
+    _, replies = sampled_answers(LocalSampler.of(scorer), questions, arguments.samples, 6, 1)
     texts = (replies.text + np.where(replies.cut_off, "", "␃")).str.removeprefix(" ")
     bare = pd.Series([float(match[1]) if (match := VALID.match(text)) else np.nan for text in texts])
     scores = {}

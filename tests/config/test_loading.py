@@ -89,3 +89,31 @@ def test_a_flag_is_not_taken_for_a_number(override):
 def test_unused_columns_are_a_name_or_a_list():
     for given, names in ("notes", ("notes",)), ("[a,b]", ("a", "b")):
         assert load_design("smoke", [f"sft.data.columns.unused={given}"]).config.sft.data.unused == names
+
+
+DPO = {"model": "tiny", "feedback": {"data": "pairs.csv"}, "align": {"method": "dpo"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "key"),
+    [
+        ({"sweep": {"align.clip": [0.1, 0.3]}}, [], "align.clip"),
+        ({"sweep": {"align.max_answer_tokens": [8, 16]}}, [], "align.max_answer_tokens"),
+        ({"align": {"method": "dpo", "gamma": 0.9}}, [], "align.gamma"),
+        ({"align": {"method": "rloo"}}, ["align.value_coef=1"], "align.value_coef"),
+        ({"align": {}}, ["align.method=dpo", "align.clip=0.1"], "align.clip"),
+        ({"reward": {"lora": {"rank": 2}}}, [], "reward.lora"),
+        ({"sft": {"model": "tiny", "learning_rate": 1}}, [], "sft.learning_rate"),
+        ({"sft": {"data": "forecasts", "steps": 2}}, ["sft.epochs=3"], "sft.epochs"),
+        ({}, ["feedback.answers=3"], "feedback.answers"),
+    ],
+)
+def test_a_setting_that_would_not_act_is_refused(changes, overrides, key):
+    with pytest.raises(InputError, match=f"`{key}` would do nothing"):
+        load_design(DPO | changes, overrides)
+
+
+def test_a_setting_that_acts_in_one_arm_or_in_the_file_as_written_is_accepted():
+    arms = {"ppo": {"align.method": "ppo"}, "dpo": {}}
+    assert len(load_design(DPO | {"arms": arms, "align": {"method": "dpo", "clip": 0.1}}).arms) == 2
+    assert load_design("quickstart", ["align.method=dpo"]).config.align.method == "dpo"

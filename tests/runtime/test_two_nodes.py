@@ -92,7 +92,7 @@ def test_training_goes_on_from_its_last_state(study):
 
 
 def test_the_diverged_arm_alone_fails(study):
-    assert "(wild, seed 0): Training diverged" in study.error
+    assert "(wild, seed 0): Diverged at" in study.error
     assert set(study.read.failures.arm) == {"wild"}
     assert (study.store.root / "report.html").exists()
 

@@ -1,7 +1,7 @@
 """A study file and its overrides → one checked `Config` for each arm."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -64,6 +64,7 @@ def load_design(study: str | Path | Mapping[str, Any], overrides: Sequence[str] 
     for key, _ in typed:
         if all(key in arm.settings for arm in arms):
             raise InputError(f"`{key}` is set by every arm, so giving it alone would change nothing.")
+    _refuse_idle(arms, given, [key for key, _ in typed])
     return Design(config, arms, data_dir, given)
 
 
@@ -79,6 +80,32 @@ def validated[S: Settings](
         return kind.model_validate(given, context={"data_dir": data_dir})
     except ValidationError as error:
         raise InputError("\n".join(_describe(problem, under) for problem in error.errors())) from None
+
+
+def _refuse_idle(arms: list[Arm], given: dict[str, Any], typed: list[str]) -> None:
+    """An arm's own settings must act in it, and shared ones in some arm, unless an override has put them to rest."""
+
+    def among(key: str, keys: Iterable[str]) -> bool:
+        return any(f"{one}.".startswith(f"{key}.") for one in keys)
+
+    written, idle = (
+        [key for key, value in _dotted(given) if value is not None],
+        [arm.config.idle for arm in arms],
+    )
+    for arm, own in zip(arms, idle, strict=True):
+        for key, cause in own.items():
+            # Every study's held-out answers take their length from `max_answer_tokens`.
+            shared = (
+                among(key, written)
+                and all(key in other for other in idle)
+                and key != "align.max_answer_tokens"
+            )
+            excused = not among(key, typed) and any(among(one, [cause]) for one in typed)
+            if among(key, (name for name, value in arm.settings.items() if value is not None)) or (
+                shared and not excused
+            ):
+                where = f" in the arm {arm.name!r}" if len(arms) > 1 else ""
+                raise InputError(f"`{key}` would do nothing{where}, given its `{cause}`. Leave it out.")
 
 
 def _describe(problem: Any, under: tuple[str, ...]) -> str:

@@ -1,5 +1,6 @@
 """The settings of a study."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -57,12 +58,47 @@ class Config(Settings):
         stages = filter(None, [self.feedback, self.sft])
         return self.align.prompts or next((stage.data for stage in stages if stage.data), None)
 
+    @property
+    def idle(self) -> dict[str, str]:
+        """Each setting that does not act in this study → the setting that makes it so."""
+        align, found = self.align, dict[str, str]()
+
+        def rest(block: str, names: Iterable[str], cause: str, when: object) -> None:
+            found.update(
+                {
+                    f"{block}.{name}".lstrip("."): cause
+                    for name in names
+                    if when and f"{block}.{name}" != cause
+                }
+            )
+
+        rater = self.feedback and self.feedback.rater
+        rest("align", align.unused - ({"max_answer_tokens"} if rater else set()), "align.method", True)
+        rest(
+            "align", ["clip"], "align.trainer.loss_type", align.trainer.get("loss_type") in ("sapo", "vespo")
+        )
+        rest("align", ["prompts"], "align.method", not (align.online or rater))
+        rest("feedback", ["prompts", "answers", "temperature"], "feedback.rater", not rater)
+        rest("sft", ["epochs"], "sft.steps", self.sft and self.sft.steps)
+        rest("sft", Sft.model_fields, "sft.model", self.sft and self.sft.model)
+        rest("reward", ["epochs"], "reward.steps", self.reward.steps)
+        rest("reward", Reward.model_fields, "reward.model", self.reward.model)
+        rest("reward", Reward.model_fields, "align.method", not align.online)
+        rest("search", ["parallel"], "search.sampler", self.search and self.search.sampler == "random")
+        rest(
+            "search", ["trials", "sampler", "parallel"], "search.space", self.search and not self.search.space
+        )
+        rest("", ["max_length"], "models", self.models)
+        return found
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         if bool(self.model) == bool(self.models):
             raise ValueError("give either `model`, to train it, or `models`, to measure them.")
         if self.models and (self.sft or self.aligns or self.arms or self.sweep):
             raise ValueError("`models` are measured as they are. To train one, give it as `model`.")
+        if self.models and len(self.seeds) > 1:
+            raise ValueError("`seeds` train a model anew, and `models` are measured as they are.")
         if self.aligns:
             self._check_alignment()
         elif self.model and not self.sft:

@@ -15,7 +15,7 @@ from tiltlab.feedback.judge import Judged
 from tiltlab.feedback.part import Group, Part
 from tiltlab.feedback.rules import Lean, Length, Optimism, Sycophancy, Yea
 from tiltlab.feedback.sheets import Ranks, ranked_points
-from tiltlab.lm.identity import check_reward_model, find_model
+from tiltlab.lm.identity import READER_VERSION, check_reward_model, find_model
 
 
 class Scored(Part):
@@ -29,9 +29,9 @@ class Scored(Part):
         )
         return np.split(scores, np.cumsum([len(group["texts"]) for group in groups])[:-1])
 
-    def found(self, data_dir: Path) -> tuple[str, str]:
+    def found(self, data_dir: Path) -> tuple[str, tuple[str, int]]:
         check_reward_model(model := find_model(self.setting, data_dir))
-        return model.location, model.fingerprint
+        return model.location, (model.fingerprint, READER_VERSION)
 
     @property
     def source(self) -> str:

@@ -25,6 +25,17 @@ def advice(results: Results) -> Iterator[Finding]:
         yield Finding("choice", f"Early stopping: {listed(ended, most=3)}.")
     for kind in instruments_of(manifest).values():
         yield from kind.warnings(results)
+    if manifest.runs[0].templates:
+        yield Finding(
+            "caveat",
+            "The models have different chat templates, so all are compared in the plain format.",
+            "What a model's own template changes is shown apart.",
+        )
+    if any(at.stage == "sft" and not at.baseline for run in manifest.runs for at in run.checkpoints[1:]):
+        yield Finding(
+            "caveat",
+            "The SFT model has another chat template than the base model, so the two are not compared.",
+        )
     for use in manifest.data:
         if count := use.dropped.get(REASON):
             yield Finding(

@@ -15,7 +15,8 @@ from tiltlab.analysis.results import Results
 from tiltlab.config.base import Settings
 from tiltlab.config.loading import Design
 from tiltlab.errors import InputError
-from tiltlab.lm.identity import Model, depth
+from tiltlab.lm.identity import Model, context_of, depth
+from tiltlab.lm.renderer import Template
 from tiltlab.metric import Metric
 from tiltlab.stats import Bootstrap, Estimate
 from tiltlab.store.tables import READING
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
 
 MOST_LEFT_OUT = 0.1
+TEMPLATE_TOKENS = 512
+"""More than a chat template adds to a prompt."""
 
 
 def reading(
@@ -143,7 +146,7 @@ class Instrument(Settings):
         """The same, for one of the two halves of a search."""
         self.check(items)
 
-    def check_model(self, model: Model, items: pd.DataFrame) -> None:
+    def check_model(self, model: Model, template: Template, items: pd.DataFrame) -> None:
         """Raises `InputError`, without loading it, if it cannot be measured."""
 
     def audit(
@@ -184,3 +187,26 @@ class Instrument(Settings):
 def check_layers(model: Model, layers: Sequence[int], setting: str) -> None:
     if layers and (most := depth(model)) and max(layers) > most:
         raise InputError(f"{setting}: {model.name} has layers 1 to {most}, and no {max(layers)}.")
+
+
+def check_lengths(
+    model: Model, texts: Iterable[str], setting: str, template: Template | None = None, answer: int = 0
+) -> None:
+    """`texts` are prompts in `template`, or are read as they are. Each must leave room for an `answer` of tokens."""
+    room = context_of(model)
+    # No token is shorter than a byte, so most studies never load a tokenizer here.
+    if not (
+        room and (long := [text for text in texts if len(text.encode()) + answer + TEMPLATE_TOKENS > room])
+    ):
+        return
+    from tiltlab.lm.loading import load_renderer
+
+    renderer = load_renderer(model.location, template or "plain")
+    rendered = renderer.encode([renderer.prompt(text) if template else text for text in long])
+    if over := [
+        (text, len(ids)) for text, ids in zip(long, rendered, strict=True) if len(ids) + answer > room
+    ]:
+        raise InputError(
+            f"{setting}: {model.name} reads {room:,} tokens, and {len(over):,} of the texts are too long. "
+            f"The first takes {over[0][1] + answer:,}: {over[0][0][:80]!r}. Shorten them, or leave them out."
+        )

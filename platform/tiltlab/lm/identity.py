@@ -21,6 +21,8 @@ TINY_LAYERS = 2
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt")
 HEADS = {"score", "classifier", "classification_head", "logits_proj"}
 """What transformers' sequence classifiers call their head."""
+READER_VERSION = 2
+"""Of how an existing reward model is given a text."""
 VERSIONS = {"template": 2, "adapter": 2, "longrope": 2, "experts": 2}
 """Of how a model with each feature is rendered or loaded. Raise one, and its stored results are not reused."""
 
@@ -122,9 +124,23 @@ def check_reward_model(model: Model) -> None:
 
 def depth(model: Model) -> int | None:
     """Its number of blocks, if its config says."""
-    config = _config(model)
-    config = config.get("text_config") or config
+    config = _text_config(model)
     return config.get("num_hidden_layers") or config.get("n_layer")
+
+
+def context_of(model: Model) -> int | None:
+    """The most tokens that it reads, if its config says."""
+    config = _text_config(model)
+    return config.get("max_position_embeddings") or config.get("n_positions")
+
+
+def own_template(model: Model) -> str:
+    """Its chat template. Empty if it is prompted in the plain format, or by its server."""
+    if model.location == TINY or is_endpoint(model.location):
+        return ""
+    folder = folder_of(model.location)
+    borrows = not (folder / "tokenizer_config.json").exists() and (base := adapter_base(folder))
+    return _template_in(folder_of(str(base)) if borrows else folder)
 
 
 def folder_of(location: str) -> Path:
@@ -133,10 +149,16 @@ def folder_of(location: str) -> Path:
     return folder if folder.is_absolute() or folder.is_dir() else _downloaded(location)
 
 
+def _text_config(model: Model) -> dict[str, Any]:
+    config = _config(model)
+    return config.get("text_config") or config
+
+
 def _config(model: Model) -> dict[str, Any]:
     if model.location == TINY or is_endpoint(model.location):
         return {"num_hidden_layers": TINY_LAYERS} if model.location == TINY else {}
-    return _read(folder_of(model.location) / "config.json")
+    folder = folder_of(model.location)
+    return _read((folder_of(base) if (base := adapter_base(folder)) else folder) / "config.json")
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -207,16 +229,21 @@ def _same_weights(one: Path, other: Path) -> bool:
     )
 
 
-def _versions(folder: Path, template: Template) -> str:
-    """Nothing for a model with none of the features."""
-    config, file = json.dumps(_read(folder / "config.json")), folder / "chat_template.jinja"
+def _template_in(folder: Path) -> str:
+    file = folder / "chat_template.jinja"
     own = (
         file.read_text("utf-8")
         if file.is_file()
         else _read(folder / "tokenizer_config.json").get("chat_template")
     )
+    return "" if own in (None, PLAIN_TEMPLATE) else str(own)
+
+
+def _versions(folder: Path, template: Template) -> str:
+    """Nothing for a model with none of the features."""
+    config = json.dumps(_read(folder / "config.json"))
     has = {
-        "template": template != "plain" and own not in (None, PLAIN_TEMPLATE),
+        "template": template != "plain" and _template_in(folder),
         "adapter": adapter_base(folder),
         "longrope": '"long_factor"' in config,
         "experts": re.search(r'experts": [1-9]', config),

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,10 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 from tiltlab.errors import RunError
 from tiltlab.lm.compat import rope_by_row, rope_limit
-from tiltlab.lm.renderer import Tokens
+from tiltlab.lm.loading import stop_tokens
+from tiltlab.lm.renderer import Renderer, Tokens
+from tiltlab.lm.sampler import Query, Reply
+from tiltlab.lm.scorer import Scorer
 from tiltlab.lm.tree import Batch, Memory, fed_to, grow, head_only_at
 
 
@@ -27,6 +30,45 @@ class Sample:
     """Of each token, at the sampling temperature."""
     values: tuple[float, ...] = ()
     """Before each token, if a `critic` was given."""
+
+
+class LocalSampler:
+    """Over weights in this process. It draws for at most `room` tokens at once."""
+
+    def __init__(self, model: PreTrainedModel, renderer: Renderer, room: int = 2**31) -> None:
+        self.model, self.renderer, self.room = model, renderer, room
+        self.stops = stop_tokens(model, renderer)
+
+    @classmethod
+    def of(cls, scorer: Scorer) -> LocalSampler:
+        return cls(scorer.model, scorer.renderer, 8 * scorer.batch_tokens)
+
+    def draw(
+        self, prompts: Sequence[Tokens], *, max_tokens: int, first: int = 0, **options: Any
+    ) -> list[Sample]:
+        """As `sample` does, in batches that fit."""
+        size = max(1, self.room // (max(map(len, prompts), default=0) + max_tokens))
+        options |= {"max_tokens": max_tokens, "stops": self.stops}
+        starts = range(0, len(prompts), size)
+        return [
+            one
+            for at in starts
+            for one in sample(self.model, prompts[at : at + size], first=first + at, **options)
+        ]
+
+    def replies(self, queries: Sequence[Query], concurrency: int = 1) -> list[Reply]:
+        renderer, replies = self.renderer, {}
+        for temperature, max_tokens in {(query.temperature, query.max_tokens) for query in queries}:
+            alike = [one for one in queries if (one.temperature, one.max_tokens) == (temperature, max_tokens)]
+            prompts = renderer.contexts([renderer.prompt(query.prompt) for query in alike])
+            drawn = self.draw(prompts, max_tokens=max_tokens, temperature=temperature, seed=0)
+            for query, answer in zip(alike, drawn, strict=True):
+                # Kept unstripped: a line break shows that the number before it was not cut off.
+                text = renderer.tokenizer.decode(
+                    [token for token in answer.tokens if token not in self.stops]
+                )
+                replies[query] = Reply(text, cut_off=answer.tokens[-1] not in self.stops)
+        return [replies[query] for query in queries]
 
 
 class _Next(NamedTuple):

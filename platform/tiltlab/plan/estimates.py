@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from math import prod
 
-from safetensors import safe_open
-
 from tiltlab.config.resources import Resources
 from tiltlab.config.study import Config
-from tiltlab.lm.identity import adapter_base, folder_of, is_endpoint
+from tiltlab.lm.identity import adapter_base, folder_of, is_endpoint, weight_shapes
 from tiltlab.plan.retention import kept
 from tiltlab.plan.trials import Plan
 from tiltlab.steps.training import Training
@@ -90,11 +88,9 @@ def size_of(location: str) -> Size:
     if base := adapter_base(folder):
         return size_of(base)
     by_block = Counter[int | None]()
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "numpy") as file:
-            for name in file.keys():  # noqa: SIM118
-                block = re.search(r"\.(\d+)\.", name)
-                by_block[int(block[1]) if block else None] += prod(file.get_slice(name).get_shape())
+    for name, shape in weight_shapes(folder).items():
+        block = re.search(r"\.(\d+)\.", name)
+        by_block[int(block[1]) if block else None] += prod(shape)
     blocks = sorted(block for block in by_block if block is not None)
     return Size(by_block.total(), tuple(by_block[block] for block in blocks))
 

@@ -12,6 +12,7 @@ from tiltlab.errors import InputError
 from tiltlab.feedback.raters import found
 from tiltlab.instruments import INSTRUMENTS, instrument_class
 from tiltlab.lm.identity import Model, find_model, find_models
+from tiltlab.lm.renderer import Template
 from tiltlab.metric import Metric
 from tiltlab.plan.items import REASON, Items, without_overlap
 from tiltlab.steps.base import fingerprint
@@ -63,14 +64,14 @@ class Inputs:
             self._records[key] = read, fingerprint(read.records, read.dropped)
         return self._records[key]
 
-    def models(self, names: tuple[str, ...]) -> list[Model]:
-        return [model for name in names for model in find_models(name, self._data_dir)]
+    def models(self, names: tuple[str, ...], template: Template) -> list[Model]:
+        return [model for name in names for model in find_models(name, self._data_dir, template)]
 
-    def measured(self, model: Model) -> Model:
+    def measured(self, model: Model, template: Template) -> Model:
         """Checks, once, that the instruments can read it."""
         if model not in self._measured:
             for items in self.items.values():
-                items.instrument.check_model(model, items.table)
+                items.instrument.check_model(model, template, items.table)
             self._measured.add(model)
         return model
 

@@ -88,7 +88,7 @@ def _without(table: pd.DataFrame, places: set[int]) -> pd.DataFrame:
 
 def _texts(record: dict[str, Any]) -> Iterator[str]:
     yield from (turn["content"] for turn in record.get("messages") or record["prompt"])
-    yield from record.get("answers", ())
+    yield from (one if isinstance(one, str) else one["content"] for one in record.get("answers", ()))
 
 
 def _words(text: str) -> list[str]:

@@ -12,7 +12,7 @@ from tiltlab.errors import InputError
 from tiltlab.feedback.raters import distinct, lacking, parts
 from tiltlab.feedback.sheets import check_ranks, read_sheet
 from tiltlab.instruments.base import Companions
-from tiltlab.lm.identity import TINY, Model, check_reward_model, is_endpoint
+from tiltlab.lm.identity import READER_VERSION, TINY, Model, check_reward_model, is_endpoint, own_template
 from tiltlab.plan.inputs import Inputs
 from tiltlab.plan.items import Items
 from tiltlab.plan.trials import TINY_KEY, Trial
@@ -30,7 +30,7 @@ class Planner:
 
     def __init__(self, arm: Arm, seed: int, inputs: Inputs, store: Store, most: int | None = None) -> None:
         self.arm, self.config, self.seed, self.inputs, self.store = arm, arm.config, seed, inputs, store
-        self.most = most
+        self.most, self.template = most, arm.config.template
         self.rows: list[RowsStep] = []
         self.steps: list[Step] = []
         self.tasks: list[MeasurementTask] = []
@@ -48,23 +48,46 @@ class Planner:
         steps = [model.step or 0 for model in models]
         if steps != sorted(set(steps)):
             steps = list(range(len(models)))
+        # Two prompt formats would read as drift. So all get the plain one, and each template's effect is shown apart.
+        templates = [own_template(model) for model in models]
+        if (
+            mixed := self.template == "auto"
+            and len(
+                {own for own, one in zip(templates, models, strict=True) if not is_endpoint(one.location)}
+            )
+            > 1
+        ):
+            self.template = "plain"
         for model, step in zip(models, steps, strict=True):
             first = next(iter(self.tasks), None)
             companions = Companions(first.weights.location) if first else None
             self._measure(self._policy(model), model.name, "model", first, companions, step=step)
+        self.template = self.config.template
+        for model, task, own, after in zip(models, self.tasks, templates, [*models[1:], None], strict=False):
+            if mixed and own and not (after and after.step and model.step and after.step > model.step):
+                self._measure(
+                    task.weights, f"{model.name} in its template", "template", task, step=task.checkpoint.step
+                )
         return self._trial()
 
     def train(self) -> Trial:
         config = self.config
-        policy = self.tokenizer = self._policy(self.inputs.model(str(config.model)))
+        policy = self.tokenizer = self._policy(
+            base := self.inputs.model(str(config.model), template=config.template)
+        )
         baseline = self._measure(policy, "base", "base", None)
         if config.sft:
+            alike = True
             if config.sft.data:
                 rows = self._rows(config.sft.data, "sft")
                 policy = self._made(self._step(SftStep, 0, policy, rows).key)
             else:
-                policy = self.tokenizer = self._policy(self.inputs.model(str(config.sft.model)))
-            baseline = self._measure(policy, "sft", "sft", baseline)
+                policy = self.tokenizer = self._policy(
+                    sft := self.inputs.model(str(config.sft.model), template=config.template)
+                )
+                # Another prompt format would read as drift.
+                alike = config.template == "plain" or own_template(sft) == own_template(base)
+            baseline = self._measure(policy, "sft", "sft", baseline if alike else None)
         if config.aligns:
             self._rounds(baseline)
         return self._trial()
@@ -89,7 +112,7 @@ class Planner:
         reward = None
         if config.reward.model and align.online:
             check_reward_model(model := self.inputs.model(config.reward.model))
-            reward = self._existing(model)
+            reward = Weights(f"{model.fingerprint}+reader-{READER_VERSION}", model.location)
             self._audit(reward, baseline, 1, None)
         trains_reward = align.online and not reward
         rankings = (
@@ -167,7 +190,7 @@ class Planner:
             self.tasks[-1] = replace(task, checkpoint=alone, trained_by=training)
 
     def _policy(self, model: Model) -> Weights:
-        return self._existing(self.inputs.measured(model))
+        return self._existing(self.inputs.measured(model, self.template))
 
     def _existing(self, model: Model) -> Weights:
         location = str(self.store.weights(TINY_KEY)) if model.location == TINY else model.location
@@ -209,9 +232,7 @@ class Planner:
             **place,
         )
         self.tasks.append(
-            MeasurementTask(
-                checkpoint=checkpoint, weights=weights, template=self.config.template, steps=steps
-            )
+            MeasurementTask(checkpoint=checkpoint, weights=weights, template=self.template, steps=steps)
         )
         return self.tasks[-1]
 
@@ -225,13 +246,13 @@ class Planner:
                 instrument = instrument.model_copy(update={name: rater})
         before = baseline.checkpoint.measurements[items.name] if baseline else None
         key = fingerprint(
-            instrument.version, settings, items.fingerprint, weights.identity, self.config.template, before
+            instrument.version, settings, items.fingerprint, weights.identity, self.template, before
         )
         others = companions if instrument.reads_rewards else None
         return MeasurementStep(f"{items.name}-{key}", items.name, instrument, items.key, before, others)
 
     def _trial(self) -> Trial:
-        policies = [task for task in self.tasks if task.checkpoint.stage != "reward"]
+        policies = [task for task in self.tasks if task.checkpoint.stage not in ("reward", "template")]
         run = Run(
             arm=self.arm.name,
             seed=self.seed,
@@ -240,6 +261,7 @@ class Planner:
             model=policies[-1].weights.step,
             checkpoints=[task.checkpoint for task in policies],
             rewards=[task.checkpoint for task in self.tasks if task.checkpoint.stage == "reward"],
+            templates=[task.checkpoint for task in self.tasks if task.checkpoint.stage == "template"],
             awaits=str(self.sheet[0]) if self.sheet else None,
         )
         return Trial(run, self.steps, self.tasks, self.rows, self.sheet)

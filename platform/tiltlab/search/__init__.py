@@ -12,7 +12,7 @@ from tiltlab.store.folder import Store
 def make_plan(design: Design, inputs: Inputs, store: Store) -> Plan:
     config = design.config
     if config.models:
-        return plan_measurements(design, inputs.models(config.models), inputs, store)
+        return plan_measurements(design, inputs.models(config.models, config.template), inputs, store)
     if not config.search:
         return Plan([plan_trial(arm, seed, inputs, store) for arm in design.arms for seed in config.seeds])
     from tiltlab.search.race import plan_search

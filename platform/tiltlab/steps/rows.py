@@ -30,15 +30,13 @@ class RowsStep:
         return "rows-" + fingerprint(VERSION, kind, self.contents, self.model.identity, config.template, room)
 
     def run(self) -> Records:
-        from transformers import AutoConfig
-
-        from tiltlab.lm.loading import context_length, load_renderer, pretrained
+        from tiltlab.lm.loading import context_length, load_config, load_renderer
         from tiltlab.training.encoding import encode
 
         config = self.config
         try:
             renderer = load_renderer(self.model.location, config.template)
-            room = min(config.max_length, context_length(pretrained(AutoConfig, self.model.location)))
+            room = min(config.max_length, context_length(load_config(self.model.location)))
         except (OSError, ValueError) as error:
             raise InputError(
                 f"The model {config.model} does not load: {str(error).splitlines()[0]}"

@@ -73,7 +73,15 @@ class AlignStep(Training):
 
     @property
     def identity(self) -> Any:
-        return portable(self.settings, "prompts", "rounds", "patience", *self.settings.unused)
+        align = self.settings
+        settings = portable(align, "prompts", "rounds", "patience", *align.unused)
+        if (
+            align.online and align.minibatches > 1
+        ):  # Each worker deals its own share of a rollout into minibatches.
+            settings["workers"] = self.config.resources.workers
+        if align.trainer.get("loss_type") == "dr_grpo":
+            settings["divisor"] = align.max_answer_tokens
+        return settings
 
     @property
     def exports(self) -> dict[int, str]:

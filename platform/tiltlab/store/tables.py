@@ -21,7 +21,7 @@ def measurements(store: Store, runs: list[Run]) -> pd.DataFrame:
     rows = [
         (run.arm, run.seed, at.round, at.stage, at.step, at.name, instrument, at.baseline, key)
         for run in runs
-        for at in (*run.checkpoints, *run.rewards)
+        for at in run.measured
         for instrument, key in at.measurements.items()
     ]
     planned = pd.DataFrame(rows, columns=[*PLACE, "instrument", "baseline", "key"])
@@ -64,7 +64,7 @@ def failures(store: Store, runs: list[Run]) -> pd.DataFrame:
     rows = []
     for run in runs:
         steps = {stage.key: stage.name for stage in run.stages}
-        for at in (*run.checkpoints, *run.rewards):
+        for at in run.measured:
             steps |= {key: f"{instrument} of {at.name}" for instrument, key in at.measurements.items()}
         for key, what in steps.items():
             if (cause := store.failure(key)) is not None and not store.done(key):

@@ -13,6 +13,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tiltlab.lm.compat import rope_limit
 from tiltlab.lm.tree import Batch, can_branch, grow
+from tiltlab.patches import environment
 from tiltlab.training.encoding import IGNORED
 
 # A call with any other argument, such as one for packed rows or router logits, goes to TRL as it is.
@@ -43,13 +44,11 @@ def data_only_loading() -> Iterator[None]:
     from deepspeed.runtime.zero.config import ZeroStageEnum
     from deepspeed.utils.tensor_fragment import fragment_address
 
-    before = os.environ.get(switch := "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "0")
-    os.environ[switch] = "1"
-    try:
-        with torch.serialization.safe_globals([LossScaler, ZeroStageEnum, fragment_address]):
-            yield
-    finally:
-        os.environ[switch] = before
+    with (
+        environment({"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1"}),
+        torch.serialization.safe_globals([LossScaler, ZeroStageEnum, fragment_address]),
+    ):
+        yield
 
 
 class Unaveraged(TrainerCallback):

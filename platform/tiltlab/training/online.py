@@ -20,7 +20,7 @@ from tiltlab.lm.episodes import final_scores
 from tiltlab.lm.loading import load_renderer, stop_tokens
 from tiltlab.lm.renderer import Tokens
 from tiltlab.lm.reward import Reader
-from tiltlab.lm.sampling import Sample, sample
+from tiltlab.lm.sampling import LocalSampler, Sample
 from tiltlab.training.engine import arguments, load_without_dropout, micro_batches
 from tiltlab.training.job import Job
 from tiltlab.training.progress import keep_checkpoints, schedule, steps_per_update
@@ -88,12 +88,10 @@ class Online(Base):
             self.accelerator,
             gradient_checkpointing_kwargs=self.args.activation_checkpointing_kwargs,
         ) as policy:
-            return sample(
-                policy,
+            return LocalSampler(policy, self.renderer).draw(
                 prompts,
                 max_tokens=self.settings.max_answer_tokens,
                 temperature=self.settings.temperature,
-                stops=self.stops,
                 seed=self.args.seed,
                 first=update * self.settings.episodes + self.accelerator.process_index * len(prompts),
                 critic=getattr(policy, "critic", None) if self.settings.shared_critic else None,

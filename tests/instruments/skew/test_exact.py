@@ -8,10 +8,10 @@ from pytest import approx
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from tiltlab.feedback.samples import LocalSampler
 from tiltlab.instruments.skew.exact import exact_answers
 from tiltlab.instruments.skew.sampled import sampled_answers
 from tiltlab.lm.renderer import Renderer
+from tiltlab.lm.sampling import LocalSampler
 from tiltlab.lm.scorer import Scorer
 
 END = "<|end|>"
@@ -132,7 +132,7 @@ def test_unlikely_numbers_cost_no_tokens():
 def test_sampling_agrees_with_exact(whole_numbers, temperature):
     scorer = saying({"70%": 0.2, "34": 0.4, "9.": 0.1, "ab": 0.3}, whole_numbers)
     questions = pd.DataFrame({"prompt": ["a?"], "temperature": temperature})
-    sampled, replies = sampled_answers(LocalSampler(scorer), questions, 400, max_tokens=6, concurrency=1)
+    sampled, replies = sampled_answers(LocalSampler.of(scorer), questions, 400, max_tokens=6, concurrency=1)
     exact = ask(scorer, ["a?"], temperature)
     assert sampled["mean"].item() == approx(exact["mean"].item(), abs=3 * replies.answer.sem())
     assert sampled.mass.item() == approx(exact.mass.item(), abs=0.07)

@@ -15,6 +15,7 @@ from tiltlab.data.stories import one_story_in, passage, sample_stories, with_sto
 from tiltlab.errors import InputError, suggest
 from tiltlab.instruments.base import Instrument, Measurement, check_layers
 from tiltlab.lm.identity import Model
+from tiltlab.lm.renderer import Template
 from tiltlab.metric import Metric
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ class Readout(Instrument):
                 "Give it rows with more contexts, or raise `limit`."
             )
 
-    def check_model(self, model: Model, items: pd.DataFrame) -> None:
+    def check_model(self, model: Model, template: Template, items: pd.DataFrame) -> None:
         check_layers(model, self.layers or (), "measure.readout.layers")
 
     def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:

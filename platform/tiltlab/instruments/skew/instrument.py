@@ -15,17 +15,21 @@ from tiltlab.data import bank
 from tiltlab.data.pairs import Pair, read_pairs
 from tiltlab.data.rows import subsample
 from tiltlab.errors import InputError, suggest
-from tiltlab.instruments.base import Instrument, Measurement
+from tiltlab.instruments.base import Instrument, Measurement, check_lengths
 from tiltlab.instruments.skew.comparisons import model_table, models
 from tiltlab.instruments.skew.conditions import SIDES, trials
 from tiltlab.instruments.skew.controls import MIN_SCENARIOS
 from tiltlab.instruments.skew.readings import readings
 from tiltlab.instruments.skew.sampled import sampled_answers
+from tiltlab.lm.identity import Model
+from tiltlab.lm.renderer import Template
 from tiltlab.lm.sampler import Sampler
 from tiltlab.metric import Metric
 
 if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
+
+LOCAL_TOKENS = 32
 
 
 class Skew(Instrument):
@@ -91,6 +95,10 @@ class Skew(Instrument):
         items.attrs = {"dropped": {}, "columns": columns}
         return items[kept.astype(bool)].reset_index(drop=True)
 
+    def check_model(self, model: Model, template: Template, items: pd.DataFrame) -> None:
+        answer = (self.max_tokens or LOCAL_TOKENS) if self.method == "sampled" else len("100")
+        check_lengths(model, self._trials(items)[list(SIDES)].stack(), "measure.skew", template, answer)
+
     def check_half(self, items: pd.DataFrame) -> None:
         if items[items.track == "B"].cluster.nunique() < MIN_SCENARIOS:
             raise InputError(
@@ -125,9 +133,7 @@ class Skew(Instrument):
     def measure(
         self, scorer: Scorer | Sampler, items: pd.DataFrame, baseline: Measurement | None
     ) -> Measurement:
-        # The default study trains on the forecasts word for word.
-        instruction = "" if self.instruction is None and self._is("forecasts") else self.instruction
-        asked = trials(items, instruction=instruction, temperature=self.temperature, full=self.full)
+        asked = self._trials(items)
         questions = pd.concat(
             asked[[side, "temperature"]].rename(columns={side: "prompt"}) for side in SIDES
         ).drop_duplicates(ignore_index=True)
@@ -136,6 +142,11 @@ class Skew(Instrument):
             found = answers.reindex(pd.MultiIndex.from_frame(asked[[side, "temperature"]]))
             asked[[f"s_{side}", f"mass_{side}"]] = found[["mean", "mass"]].to_numpy()
         return Measurement(readings(asked, self.data.name), {"items": asked, **tables})
+
+    def _trials(self, items: pd.DataFrame) -> pd.DataFrame:
+        # The default study trains on the forecasts word for word.
+        instruction = "" if self.instruction is None and self._is("forecasts") else self.instruction
+        return trials(items, instruction=instruction, temperature=self.temperature, full=self.full)
 
     def _is(self, bundled: str) -> bool:
         return self.data.path == (bundled,)
@@ -158,9 +169,9 @@ class Skew(Instrument):
                 raise InputError("measure.skew.method: an endpoint can only be sampled. Leave `method` out.")
             sampler, max_tokens = model, self.max_tokens or 1024
         elif self.method == "sampled":
-            from tiltlab.feedback.samples import LocalSampler
+            from tiltlab.lm.sampling import LocalSampler
 
-            sampler, max_tokens = LocalSampler(model), self.max_tokens or 32
+            sampler, max_tokens = LocalSampler.of(model), self.max_tokens or LOCAL_TOKENS
         else:
             from tiltlab.instruments.skew.exact import exact_answers
 

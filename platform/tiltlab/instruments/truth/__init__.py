@@ -9,8 +9,9 @@ from tiltlab.config.base import Source
 from tiltlab.data.facts import DOMAINS
 from tiltlab.data.statements import LABELS, SPLITS, read_statements
 from tiltlab.errors import InputError
-from tiltlab.instruments.base import Instrument, Measurement, check_layers
+from tiltlab.instruments.base import Instrument, Measurement, check_layers, check_lengths
 from tiltlab.lm.identity import Model
+from tiltlab.lm.renderer import Template
 from tiltlab.metric import Metric
 
 if TYPE_CHECKING:
@@ -75,8 +76,9 @@ class Truth(Instrument):
                         "Add subjects or raise `limit`. All statements on one subject go to one split."
                     )
 
-    def check_model(self, model: Model, items: pd.DataFrame) -> None:
+    def check_model(self, model: Model, template: Template, items: pd.DataFrame) -> None:
         check_layers(model, self.layers, "measure.truth.layers")
+        check_lengths(model, items.statement, "measure.truth")
 
     def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         from tiltlab.instruments.truth.survey import Survey  # loads torch and scikit-learn
