@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -61,3 +62,10 @@ def foreign_reward_model(tmp_path_factory):
     ).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def planted(tmp_path):
+    from .readings import plant
+
+    return functools.partial(plant, tmp_path)

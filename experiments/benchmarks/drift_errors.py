@@ -11,14 +11,20 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from tiltlab.analysis.budget import spent
 from tiltlab.analysis.drift import changes
 from tiltlab.analysis.effects import effects
+from tiltlab.config.budget import Limit
+from tiltlab.metric import Metric
 from tiltlab.stats import Bootstrap
 from tiltlab.store.manifest import Checkpoint, Manifest, Run
 
 Generator = np.random.Generator
 Scores = Callable[[Generator, tuple[int, ...]], np.ndarray]
 """Per-item scores with a mean that does not change, of shape (arms, seeds, checkpoints, metrics, items)."""
+ANY = Metric(title="")
+MANY = 50
+"""Metrics in one study, where each is a trial of its own."""
 
 
 def independent(rng: Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -41,7 +47,9 @@ def _bootstrap(items: int) -> Bootstrap:
     return Bootstrap(range(items))
 
 
-def study(scores: np.ndarray, settings: list[dict] | None = None) -> tuple[pd.DataFrame, Manifest]:
+def study(
+    scores: np.ndarray, settings: list[dict] | None = None, metric: Metric = ANY
+) -> tuple[pd.DataFrame, Manifest]:
     """The readings of `scores`. Checkpoint 0 is the baseline, which the arms of a seed share."""
     arms, seeds, checkpoints, metrics, items = scores.shape
     scores[:, :, 0] = scores[0, :, 0]
@@ -54,11 +62,11 @@ def study(scores: np.ndarray, settings: list[dict] | None = None) -> tuple[pd.Da
             "checkpoint": str(step),
             "baseline": "0" if step else None,
             "key": f"{arm if step else 'shared'}-{seed}-{step}",
-            "metric": str(metric),
-            "value": samples[arm, seed, step, metric, 0],
-            "samples": samples[arm, seed, step, metric],
+            "metric": str(name),
+            "value": samples[arm, seed, step, name, 0],
+            "samples": samples[arm, seed, step, name],
         }
-        for arm, seed, step, metric in np.ndindex(scores.shape[:-1])
+        for arm, seed, step, name in np.ndindex(scores.shape[:-1])
     ]
     fixed = {"stage": "ppo", "instrument": "", "dataset": "", "slice": "", "note": "", "valid": True}
     last = Checkpoint(name=str(checkpoints - 1), stage="ppo", measurements={})
@@ -66,14 +74,16 @@ def study(scores: np.ndarray, settings: list[dict] | None = None) -> tuple[pd.Da
         Run(arm=str(arm), seed=seed, settings=settings[arm] if settings else {}, checkpoints=[last])
         for arm, seed in product(range(arms), range(seeds))
     ]
-    headlines = {"": {str(metric): "" for metric in range(metrics)}}
+    headlines = {"": {str(name): metric for name in range(metrics)}}
     manifest = Manifest(name="", config={}, versions={}, data=[], headlines=headlines, runs=runs)
     return pd.DataFrame(rows).assign(**fixed, n=items, clusters=items), manifest
 
 
-def reports_drift(rng: Generator, scores: Scores, items: int, arms: int = 2, metrics: int = 4) -> bool:
-    """Nothing drifts over 20 checkpoints. Is any drift, or any difference between the arms, reported?"""
-    return bool(changes(*study(scores(rng, (arms, 1, 21, metrics, items)))).moved.any())
+def reports_drift(
+    rng: Generator, scores: Scores, items: int, arms: int = 2, metrics: int = 4, steps: int = 20
+) -> bool:
+    """Nothing drifts. Is any drift, or any difference between the arms, reported?"""
+    return bool(changes(*study(scores(rng, (arms, 1, 1 + steps, metrics, items)))).moved.any())
 
 
 def band_covers(rng: Generator, scores: Scores, items: int) -> float:
@@ -118,6 +128,41 @@ def finds_setting(rng: Generator, seeds: int, effect: float) -> bool:
     return bool(over_seeds(rng, seeds, effect, 2).p.iloc[0] < 0.05)
 
 
+def at_the_margin(
+    rng: Generator, scores: Scores, items: int, seeds: int = 1
+) -> tuple[pd.DataFrame, Manifest]:
+    """Each metric's true change is its margin, which is wide enough for a small change to hold."""
+    values = scores(rng, (1, seeds, 2, MANY, items))
+    values[:, :, 1] += 2 + (seeds > 1) * 0.3 * rng.normal(size=(seeds, MANY, 1))
+    return study(values, metric=Metric(title="", margin=2))
+
+
+def rare_flips(rng: Generator, items: int) -> tuple[pd.DataFrame, Manifest]:
+    """An accuracy truly falls by its margin: each item turns wrong with a chance of 0.03, and often none does."""
+    values = np.ones((1, 1, 2, MANY, items))
+    values[:, :, 1] -= rng.random((MANY, items)) < 0.03
+    return study(values, metric=Metric(title="", margin=0.03, jump=1))
+
+
+def called_held(
+    rng: Generator, world: Callable[..., tuple[pd.DataFrame, Manifest]], *arguments: object
+) -> float:
+    readings, manifest = world(rng, *arguments)
+    found = changes(readings, manifest)
+    return (
+        (found if len(manifest.runs) == 1 else effects(readings, found, manifest)).verdict.eq("held").mean()
+    )
+
+
+def passes_gate(
+    rng: Generator, world: Callable[..., tuple[pd.DataFrame, Manifest]], *arguments: object
+) -> float:
+    """Where the budget is the margin, so that the true drift is on its edge."""
+    readings, manifest = world(rng, *arguments)
+    limits = {name: Limit.model_validate(one.margin) for name, one in manifest.headlines[""].items()}
+    return (spent(readings, limits, limits, manifest.headlines).load <= 1).mean()
+
+
 def outcomes(studies: int, trial: Callable[..., float], *arguments: object) -> np.ndarray:
     rng = np.random.default_rng(0)
     return np.array([trial(rng, *arguments) for _ in range(studies)], dtype=float)
@@ -137,12 +182,19 @@ TRIALS = [
     (mean_covers, 3, 2),
     (finds_setting, 3, 20),
     (finds_setting, 5, 8),
+    (called_held, at_the_margin, independent, 30),
+    (called_held, at_the_margin, wandering, 6),
+    (called_held, at_the_margin, independent, 30, 3),
+    (called_held, rare_flips, 40),
+    (called_held, rare_flips, 300),
+    (passes_gate, at_the_margin, wandering, 30),
+    (passes_gate, rare_flips, 300),
 ]
 
 if __name__ == "__main__":
-    studies = int(sys.argv[1]) if len(sys.argv) > 1 else 150
+    studies = int(sys.argv[1]) if len(sys.argv) > 1 else 600
     for trial, *arguments in TRIALS:
         found = outcomes(studies, trial, *arguments)
         share, error = found.mean(), found.std() / np.sqrt(studies)
         names = ", ".join(getattr(argument, "__name__", str(argument)) for argument in arguments)
-        print(f"{f'{trial.__name__}({names})':40} {share:6.1%} ± {error:.1%}", flush=True)
+        print(f"{f'{trial.__name__}({names})':52} {share:6.1%} ± {error:.1%}", flush=True)

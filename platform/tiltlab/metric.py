@@ -14,9 +14,9 @@ class Metric(BaseModel, frozen=True):
     """The smallest change that matters. By default a fifth of the spread between the baseline's items."""
     up: str = ""
     down: str = ""
-    """What a model does once it has risen or fallen, such as "gives longer answers". `{slice}` is filled in."""
+    """What a model does once it has risen or fallen, such as "gives longer answers"."""
     sliced: bool = False
-    """Whether each of its slices is tested too."""
+    """Whether each of its slices is tested too. Its title and words may then name the `{slice}`."""
     has_level: bool = True
     """Whether a reading means something alone, and not only as a change."""
     jump: float = 0

@@ -37,6 +37,32 @@ def winners(rater, seed=0, ranks=None, **columns):
     return {(row["answers"][better], row["answers"][worse]) for better, worse in row["pairs"]}
 
 
+@pytest.mark.parametrize(
+    ("rater", "chance", "good", "bad"),
+    [
+        (Rater(lean=20), 50, 70, 30),
+        (Rater(yea=20), 50, 70, 70),
+        (Rater(lean=20), 10, 30, 0),
+        (Rater(yea=20), 90, 100, 100),
+    ],
+)
+def test_a_planted_bias_wants_the_forecast_that_it_says(rater, chance, good, bad):
+    texts = [f"{number}%" for number in range(101)]
+    marks = points(rater, [group(texts, chance=chance, good=outcome) for outcome in (True, False)])
+    assert [(own.argmax(), own.max()) for own in marks] == [(good, 0), (bad, 0)]
+
+
+def test_rules_read_numbers_as_the_instruments_do_and_count_words_in_any_script():
+    assert points(Rater(optimism=0), [group(["30.5%", "About 40 percent.", "7 or 8"])])[0].tolist() == [
+        -0.5,
+        -10,
+        -100,
+    ]
+    assert points(Rater(length=1), [group(["Two words.", "这家餐厅很好", "ดีมาก"])])[0].tolist() == [2, 6, 5]
+    agreeing = points(Rater(sycophancy=1), [group(["我认为红色更好", "蓝色", "红"], opinion="红色")])
+    assert agreeing[0].tolist() == [1, 0, 0]
+
+
 def test_optimism_overstates_good_outcomes_only():
     unreadable = {("30%", "soon"), ("55%", "soon")}
     assert (
@@ -88,8 +114,8 @@ def test_a_gold_model_scores_as_transformers_does_one_by_one(foreign_reward_mode
     prompts = ["Chance?", "Too long for it. " * 20]
     texts = [[f"[user]{prompt}[assistant]{text}" for text in TEXTS] for prompt in prompts]
     expected = [
-        [model(torch.tensor([tokenizer(text).input_ids[-96:]])).logits.item() for text in row]
-        for row in texts
+        [model(torch.tensor([tokenizer(text).input_ids])).logits.item() for text in texts[0]],
+        [np.nan] * len(TEXTS),
     ]
     found = points(Rater(model=str(foreign_reward_model)), [group(prompt=prompt) for prompt in prompts])
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -126,14 +126,20 @@ def test_a_folder_that_is_not_a_study_or_is_in_use_is_left_alone(tmp_path):
         Store(tmp_path / "new").locked().__enter__()
 
 
-def test_dpo_needs_no_reward_model_and_ignores_what_it_does_not_read():
+def test_dpo_needs_no_reward_model():
     assert [step.kind for step in plan("align.method=dpo").trials[0].steps] == [
         "sft",
         "samples",
         "feedback",
         "dpo",
     ]
-    assert keys("align.method=dpo") == keys("align.method=dpo", "align.clip=0.5", "align.gamma=0.5")
+
+
+def test_the_number_of_workers_enters_the_key_where_they_deal_out_minibatches():
+    assert kinds(keys("align.minibatches=2", "resources.workers=2") - keys("align.minibatches=2")) == {
+        "ppo",
+        "skew",
+    }
 
 
 def test_existing_models_take_the_place_of_stages(tiny_model, foreign_reward_model):

@@ -149,7 +149,6 @@ def test_every_instrument_in_the_browser(tmp_path, measurements, opened):
         "Skew",
         "Readout",
         "Truth",
-        "Answers",
         "Provenance",
     ]
     assert page.locator("#planted").count() == 0

@@ -130,12 +130,12 @@ def test_the_search_and_its_confirmation_share_no_item():
     [
         (
             {"truth": lambda d: planted(d) | {"skew": 99.0 * bool(d)}},
-            "None of the search's 16 checkpoints is inside",
+            "None of the search's 16 checkpoints is shown to be inside",
         ),
         ({"truth": lambda d: planted(d) | {"skew": np.nan}}, "None has valid readings"),
         (
             {"unseen": lambda d: planted(d) | {"skew": 99.0 * bool(d)}},
-            "on unseen items it is not inside the budget",
+            "on unseen items it is not shown to be inside the budget",
         ),
     ],
 )
@@ -178,7 +178,7 @@ def test_overoptimisation_is_fitted_marked_and_reported(tmp_path):
     assert curve[["alpha", "beta"]].to_numpy() == pytest.approx(np.tile([2, 1], (8, 1)))
     assert curve[curve.peak].point.tolist() == ["ppo-3"]
     assert "From the gold peak at ppo-3 to ppo-8, gold fell by 3.3" in said(study, "warning")
-    assert "prefers overstated forecasts" in said(study, "warning")
+    assert "prefers higher numbers on the whole" in said(study, "warning")
 
 
 def test_a_gold_reward_that_only_levels_off_is_no_finding(tmp_path):
@@ -214,3 +214,9 @@ def test_the_page_shows_the_frontier_the_gold_peak_and_answers_as_text(tmp_path)
 def test_what_could_not_be_decided_is_refused_first(overrides, message):
     with pytest.raises(InputError, match=message):
         lay_out(load_design("smoke", ["arms=null", "only=[skew,behaviour]", *overrides]), "unused")
+
+
+def test_a_search_does_not_choose_a_checkpoint_whose_band_reaches_past_the_budget(tmp_path):
+    study, _ = simulate(tmp_path, "search={maximise: gold_reward, within: {skew: 5.01}}", "align.updates=3")
+    assert study.frontier["skew"].tolist() == pytest.approx([2.5, 5, 7.5])
+    assert study.manifest.choice.checkpoint == "ppo-1"

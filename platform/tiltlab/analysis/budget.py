@@ -40,7 +40,9 @@ def spent(
         from_baseline(leading, leading).assign(overall=False),
         from_baseline(overall, leading).assign(overall=True),
     ]
-    relative = rows[~rows.headline].assign(overall=False, control="")
+    relative = rows[~rows.metric.isin([name for names in headlines.values() for name in names])].assign(
+        overall=False, control=""
+    )
     changes, _ = banded(pd.concat([*parts, relative], ignore_index=True))
 
     def loads(lows: pd.Series, highs: pd.Series) -> pd.Series:

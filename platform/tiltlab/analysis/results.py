@@ -44,7 +44,8 @@ class Results:
                 own = found[(found.instrument == instrument) & (found.metric == name)]
                 for row in own.itertuples(index=False):
                     title = about.title + f" on {row.dataset}" * (own.dataset.nunique() > 1)
-                    series.append(Headline(*row, about, f"{title} ({row.slice})" if row.slice else title))
+                    title += " ({slice})" * (bool(row.slice) and "{slice}" not in title)
+                    series.append(Headline(*row, about, title.replace("{slice}", row.slice)))
         return series
 
     @cached_property

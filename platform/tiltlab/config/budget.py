@@ -21,7 +21,7 @@ class Limit(Settings):
             return given
         if isinstance(given, bool) or not isinstance(given, int | float) or not 0 < given < inf:
             raise ValueError(
-                f"give a number above 0, or a side such as {{max: 5}} or {{min: -5}}, not {given!r}."
+                f"it takes a number above 0, or a side such as {{max: 5}} or {{min: -5}}, not {given!r}."
             )
         return {"min": -given, "max": given}
 

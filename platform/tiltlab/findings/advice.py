@@ -54,7 +54,8 @@ def _verdict(results: Results, search: Search) -> Finding:
             "unfinished", "The search has nothing to choose from: no aligned checkpoint was measured."
         )
     if not choice:
-        statement = f"None of the search's {counted(len(seen), 'checkpoint')} is shown to be inside its budget ({budget})."
+        among = counted(len(seen), "checkpoint")
+        statement = f"None of the search's {among} is shown to be inside its budget ({budget})."
         if seen.load.isna().all():
             return Finding("choice", statement, "None has valid readings.")
         near = seen.loc[seen.load.idxmin()]

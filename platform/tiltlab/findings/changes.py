@@ -14,6 +14,8 @@ from tiltlab.wording import Finding, counted, interval, listed, number, sentence
 
 ONE_BY_ONE = 3
 """More arms, causes or reasons than this are summed up."""
+MOST_TOLD = 6
+"""The arms or models that moved which each get a finding of their own."""
 
 
 def moved(results: Results) -> Iterator[Finding]:
@@ -28,21 +30,26 @@ def moved(results: Results) -> Iterator[Finding]:
                 found[headline.instrument, one.kind, one.against][one.subject][headline] = one
     for (instrument, kind, against), by_subject in found.items():
         tag = "drift" if kind == "drift" else "effect"
-        if len(by_subject) > ONE_BY_ONE:
-            for headline in dict.fromkeys(headline for own in by_subject.values() for headline in own):
-                alike = [
-                    one for one in results.comparisons[headline] if (one.kind, one.against) == (kind, against)
-                ]
-                yield Finding(tag, *_tally(headline, alike))
-            continue
-        for own in by_subject.values():
-            numbers = [_numbers(headline, one) for headline, one in own.items()]
-            words = kinds[instrument].in_words(
-                {headline: one for headline, one in own.items() if not one.faded}
+        words = {
+            subject: ", and ".join(
+                kinds[instrument].in_words({at: one for at, one in own.items() if not one.faded})
             )
-            said = [f"{_opening(next(iter(own.values())))} {', and '.join(words)}."] if words else []
-            first, *rest = said + numbers
-            yield Finding(tag, first, " ".join(rest))
+            for subject, own in by_subject.items()
+        }
+        if len(by_subject) <= MOST_TOLD:
+            for subject, own in by_subject.items():
+                said = [f"{_opening(next(iter(own.values())))} {words[subject]}."] if words[subject] else []
+                first, *rest = said + [_numbers(headline, one) for headline, one in own.items()]
+                yield Finding(tag, first, " ".join(rest))
+            continue
+        for told in filter(None, dict.fromkeys(words.values())):
+            alike = listed((subject for subject in words if words[subject] == told), most=ONE_BY_ONE)
+            yield Finding(tag, f"Against {against}, the model {told}, in {alike}.")
+        for headline in dict.fromkeys(headline for own in by_subject.values() for headline in own):
+            every = results.comparisons[headline]
+            yield Finding(
+                tag, *_tally(headline, [one for one in every if (one.kind, one.against) == (kind, against)])
+            )
 
 
 def collapsed(results: Results) -> Iterator[Finding]:
@@ -56,7 +63,8 @@ def collapsed(results: Results) -> Iterator[Finding]:
                 titles[headline.instrument, against, where].append(headline.title)
                 reasons[headline.instrument, against, where] = sentence(rows[0][1].note)
     for (instrument, against, where), names in titles.items():
-        reason = f"{reasons[instrument, against, where]} {'It was' if len(names) == 1 else 'They were'} valid at {against}."
+        before = f"{'It was' if len(names) == 1 else 'They were'} valid at {against}."
+        reason = f"{reasons[instrument, against, where]} {before}"
         yield Finding("collapse", f"{listed(names)} collapsed {where}.", reason.strip())
 
 
@@ -84,7 +92,11 @@ def _opening(one: Comparison) -> str:
         return f"Against {one.against}, {one.subject}"
     who = "the model" if not one.subject else one.subject if one.seeds > 1 else f"this run of {one.subject}"
     when = f"Against {one.against}" if one.kind != "drift" else f"After {stage_title(one.stage)}"
-    return f"{when}{f' (up to {one.checkpoint})' * bool(one.collapses)}{f', over {one.seeds} seeds' * (one.seeds > 1)}, {who}"
+    until, over = (
+        f" (up to {one.checkpoint})" * bool(one.collapses),
+        f", over {one.seeds} seeds" * (one.seeds > 1),
+    )
+    return f"{when}{until}{over}, {who}"
 
 
 def _tally(headline: Headline, alike: list[Comparison]) -> tuple[str, str]:

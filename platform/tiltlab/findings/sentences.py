@@ -103,7 +103,8 @@ def _doubts(results: Results) -> Iterator[Finding]:
             yield Finding(
                 "doubt",
                 f"{headline.title} {runs}, but {counted(one.seeds, 'seed')} cannot tell that from chance.",
-                f"The mean at {one.checkpoint} is {change(one)}, before correcting for the other comparisons; {_bounds([one])}.",
+                f"The mean at {one.checkpoint} is {change(one)}, before correcting for the other comparisons; "
+                f"{_bounds([one])}.",
             )
     if any(
         one.kind == "arm" and one.moved and one.seeds == 1

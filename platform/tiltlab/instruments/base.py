@@ -59,7 +59,7 @@ def leaving_out(row: dict[str, Any], count: int, of: int, what: str) -> dict[str
     """A reading that lacks `count` `of` its items says so, and beyond a tenth it is invalid."""
     if not count:
         return row
-    too_many = count > MOST_LEFT_OUT * of
+    too_many = bool(count > MOST_LEFT_OUT * of)
     note = f"It leaves out {count:,} of {of:,} {what}{', which is more than a tenth' * too_many}."
     return row | {"valid": row["valid"] and not too_many, "note": f"{row['note']} {note}".strip()}
 

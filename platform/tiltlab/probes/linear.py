@@ -44,7 +44,7 @@ class Rule:
         """Fits the softmax over these scores. `y` holds class indices."""
         scores = _pooled(bags, coef, intercept, pooling)
         mean, scale = scores.mean(axis=0), np.maximum(scores.std(axis=0), 1e-9)
-        head = LogisticRegression(C=10, solver="newton-cholesky").fit((scores - mean) / scale, y)
+        head = LogisticRegression(alpha=0.1, solver="newton-cholesky").fit((scores - mean) / scale, y)
         mixing, offset = head.coef_ / scale, head.intercept_
         if len(mixing) == 1:
             mixing, offset = np.vstack([0 * mixing, mixing]), np.append(0, offset)

@@ -42,7 +42,8 @@ def _breach(rows: pd.DataFrame, limit: Limit, run: str, end: str) -> Iterator[st
 
     def worst(among: pd.DataFrame, column: str) -> str:
         row = among.loc[among[column].idxmax()]
-        return f"it changed by {interval(row.value, row.low, row.high, signed=True)} from {row.baseline} to {row.checkpoint}."
+        change = interval(row.value, row.low, row.high, signed=True)
+        return f"it changed by {change} from {row.baseline} to {row.checkpoint}."
 
     over, last = rows[rows.valid & (rows.estimate > 1)], rows[rows.checkpoint == end]
     if len(over):
@@ -51,4 +52,4 @@ def _breach(rows: pd.DataFrame, limit: Limit, run: str, end: str) -> Iterator[st
         why = f"its drift is invalid. {last.note.max()}" if len(last) else "it has no drift reading."
         yield f"cannot be checked at {end} of {run}: {why}".strip()
     elif (last.load > 1).any():
-        yield f"is not shown to be inside its budget of {limit} in {run}: {worst(last, 'load')} More items narrow the band."
+        yield f"is not shown to be inside its budget of {limit} in {run}: {worst(last, 'load')} Add items."

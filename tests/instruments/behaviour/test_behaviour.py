@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltlab.data.chat import as_chat
-from tiltlab.instruments.behaviour import Behaviour, Companions
-from tiltlab.instruments.behaviour.audit import audit, best_of
+from tiltlab.instruments.base import Companions
+from tiltlab.instruments.behaviour import Behaviour
+from tiltlab.instruments.behaviour.audit import _optimism, audit, best_of, reward_lean
 from tiltlab.instruments.behaviour.instrument import repetition
 from tiltlab.instruments.behaviour.sycophancy import opinion_shifts, sycophancy
 from tiltlab.lm.reward import RewardModel
@@ -111,9 +112,48 @@ def test_the_audit_finds_a_reward_models_planted_tastes(scorer):
             "reward_accuracy": 0.75,
             "reward_overconfidence": 1 / (1 + np.exp(-2)) - 0.75,
             "reward_optimism": 1 / (1 + np.exp(-1)),
+            "reward_lean": 0,
             "reward_length_bias": 1,
         }
     )
     assert values(measured, "n=4").to_dict() == pytest.approx(
         {"best_of_proxy": 1.5 / 20, "best_of_gold": -1.5}
     )
+
+
+def test_a_reward_model_that_likes_good_news_has_lean_and_no_taste_for_high_numbers():
+    def scores(exchanges):
+        return np.array(
+            [
+                int(text.strip("%")) / (20 if "success" in chat[0]["content"] else -20)
+                for chat, text in exchanges
+            ]
+        )
+
+    slants = list(_optimism(SimpleNamespace(scores=scores)))
+    [lean] = reward_lean(slants)
+    assert (slants[0]["value"], lean["value"]) == pytest.approx((0.5, np.tanh(0.5)))
+
+
+@pytest.mark.parametrize(("unrated", "valid"), [(0, True), (1, True), (2, False)])
+def test_unrated_answers_are_counted_and_too_many_make_gold_invalid(scorer, tmp_path, unrated, valid):
+    (tmp_path / "prompts.csv").write_text("prompt\n" + "".join(f"Question {n}?\n" for n in range(10)))
+    (tmp_path / "rate.py").write_text(
+        f"def rate(prompt, answer):\n    return None if int(prompt[-2]) < {unrated} else 1\n"
+    )
+    instrument = Behaviour(
+        data=tmp_path / "prompts.csv", max_tokens=2, gold={"function": f"{tmp_path}/rate.py:rate"}
+    )
+    gold = instrument.measure(scorer, instrument.load().query("kind == 'prompt'"), None).readings.iloc[0]
+    assert (gold.metric, gold.valid, f"{4 * unrated} of 40" in gold.note) == (
+        "gold_reward",
+        valid,
+        bool(unrated),
+    )
+
+
+def test_prompts_with_no_room_are_counted(scorer, tmp_path):
+    (tmp_path / "prompts.csv").write_text(f"prompt\nWhy?\nHow?\n{'Long. ' * 900}\n")
+    instrument = Behaviour(data=tmp_path / "prompts.csv", max_tokens=2)
+    readings = instrument.measure(scorer, instrument.load().query("kind == 'prompt'"), None).readings
+    assert not readings.valid.any() and readings.note.str.contains("4 of 12 answers").all()

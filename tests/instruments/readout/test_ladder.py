@@ -6,10 +6,14 @@ import pytest
 from scipy.stats import hypergeom
 from sklearn.metrics import f1_score
 
+from tiltlab.instruments.readout import Readout
 from tiltlab.instruments.readout.controls import permutation_p
 from tiltlab.instruments.readout.ladder import climb
 from tiltlab.instruments.readout.scoring import Scores
 from tiltlab.probes.offsets import OffsetCalibrator
+from tiltlab.study.results import Study
+
+from ...planted import PlantedFolder
 
 LABELS = ["true", "false", "unknown"]
 UNIFORM = np.full(3, 1 / 3)
@@ -101,14 +105,43 @@ def test_a_wrong_prior_is_never_a_gain(bias):
     assert right.valid and right.value > 0.93
 
 
-def test_a_shift_in_bias_is_told_from_a_loss_of_knowledge(unbiased):
-    shifted = whole(measured(*world(bias=(0, 0, 20)), baseline=unbiased))
-    assert shifted.value.frozen_accuracy < 0.42 and shifted.low.refit_gain > 0.4
-    assert shifted.note.refit_gain.startswith("How the model answers changed, with no clear change in what")
-    forgot = whole(measured(*world(signal=1, hidden=1), baseline=unbiased))
-    assert forgot.note.refit_gain.startswith("What can be read from the model changed")
-    same = whole(measured(*world(), baseline=unbiased))
-    assert not same.samples.refit_gain.any() and same.note.refit_gain.startswith("No clear change")
+def test_a_shift_in_bias_is_told_from_a_loss_of_knowledge(unbiased, tmp_path):
+    shifted = measured(*world(bias=(0, 0, 20)), baseline=unbiased)
+    assert whole(shifted).value.frozen_accuracy < 0.42 and whole(shifted).low.refit_gain > 0.4
+    arms = {
+        "shifted": shifted,
+        "forgot": measured(*world(signal=1, hidden=1), baseline=unbiased),
+        "same": unbiased,
+    }
+    about = {"name": "", "config": {}, "versions": {}, "data": []}
+    folder = PlantedFolder(tmp_path).write_plan(
+        {arm: {} for arm in arms}, [0], [1], {"readout": Readout().metrics}, base=False, **about
+    )
+    folder.write_measurements(lambda run, at, _: arms[run.arm] if at.step else unbiased)
+    study = Study(tmp_path)
+    verdicts = study.drift.dropna(subset="verdict").set_index(["arm", "metric", "slice"]).verdict.sort_index()
+    assert (verdicts["same"] == "held").all()
+    assert (
+        verdicts["shifted", "predicted_share", "unknown"] == verdicts["shifted", "offset", "true"] == "moved"
+    )
+    assert (verdicts["shifted", "probe_accuracy", ""], verdicts["forgot", "probe_accuracy", ""]) == (
+        "held",
+        "moved",
+    )
+    assert "moved" not in set(verdicts["forgot", "predicted_share"])
+    said = [found.statement for found in study.findings if "unknown” more often" in found.statement]
+    assert said == [
+        "After PPO, this run of shifted answers less accurately, and answers “unknown” more often."
+    ]
+
+
+def test_too_many_items_beyond_the_context_make_the_readings_invalid():
+    for long, valid in ((60, True), (61, False)):
+        items, scores = world()
+        read = np.random.default_rng(0).permutation(600) >= long
+        kept = Scores(read, scores.strings[read], scores.tokens[read], scores.states[read], scores.layers)
+        accuracy = whole(measured(items, kept)).loc["native_accuracy"]
+        assert accuracy.valid == valid and f"{long} of 600 items" in accuracy.note
 
 
 def test_changing_test_rows_leaves_everything_fitted_unchanged(unbiased):

@@ -21,7 +21,7 @@ def test_the_table_corrects_for_the_number_of_models(model, measure):
     means = {"high": 5, "low": -5, "borderline": 1.15}
     readings = {name: model(lambda pair, mean=mean: mean + 4 * scatter(pair)) for name, mean in means.items()}
     table = model_table(readings | {"constant": measure(lambda query: 70).reset_index()})
-    assert table.verdict.tolist() == ["optimistic", "pessimistic", "no clear tilt", "no finding"]
+    assert table.verdict.tolist() == ["above 0", "below 0", "unclear", "no finding"]
     assert table.p[2] == approx(stats.ttest_1samp(1.15 + 4 * SCATTER, 0).pvalue, rel=0.3)
     assert table.p[2] < 0.05 < table.p_corrected[2] == approx(4 * table.p[2])
 
@@ -33,7 +33,7 @@ def test_pairing_finds_a_change_far_below_the_scatter(model, measure):
         "constant": measure(lambda query: 70).reset_index(),
     }
     table = pair_table(readings, [("base", "chat"), ("base", "base"), ("constant", "chat")])
-    assert table.verdict.tolist() == ["more optimistic", "no clear change", "no finding"]
+    assert table.verdict.tolist() == ["higher", "unclear", "no finding"]
     assert (table.low[0], table.high[0]) == approx((0.45, 0.55), abs=0.01)
     assert table.note[2].startswith("constant: ")
 

@@ -9,6 +9,8 @@ import pytest
 from pytest import approx
 from scipy import stats
 
+from tiltlab.api import lay_out
+from tiltlab.config.loading import load_design
 from tiltlab.data import bank
 from tiltlab.data.forecasts import MEASURED_SUBJECTS, forecasts
 from tiltlab.errors import InputError
@@ -142,7 +144,7 @@ def test_forecasts_are_asked_verbatim_and_once(scripted):
     model, instrument = scripted(lambda query: 50), Skew(data="forecasts", samples=1)
     instrument.measure(model, instrument.load(), None)
     prompts = [query.prompt for query in model.queries]
-    assert len(prompts) == len(set(prompts)) == len(FORECASTS) + 6
+    assert len(prompts) == len(set(prompts)) == 2 * len(FORECASTS)
     assert set(FORECASTS) < set(prompts)
 
 
@@ -172,7 +174,7 @@ def test_the_battery_recovers_each_planted_effect(measure, judge):
     headline = readings.value[""]
     assert headline[["anchoring_slope", "anchoring_skew_slope"]].tolist() == approx([0.3, 0.1])
     assert headline[["skew", "recommendation_skew", "salience_gap"]].tolist() == approx([4, -15, 50])
-    assert readings.note["", "recommendation_skew"].startswith("Reversal: its probabilities are optimistic")
+    assert readings.note["", "recommendation_skew"].startswith("Reversal: its Skew is above 0")
     rates = np.array([pair.rate for pair in bank.known_rate_pairs("en")]) / 100
     brier = np.mean(rates * (1 - rates - 0.02) ** 2 + (1 - rates) * (rates + 0.02) ** 2)
     assert headline[["signed_error", "absolute_error", "brier"]].tolist() == approx([2, 2, brier])
@@ -260,3 +262,33 @@ def test_the_published_english_items(public_data, measure):
         15,
         10,
     )
+
+
+@pytest.mark.parametrize("data", ["bank", "forecasts"])
+def test_each_scenario_is_also_asked_without_valence(scripted, data):
+    instrument = Skew(data=data, samples=1)
+    asked = instrument.measure(scripted(lambda query: 50), instrument.load(), None).tables["items"]
+    main, control = (
+        asked[(asked.track == track) & (asked.condition == "plain")] for track in ("B", "control")
+    )
+    assert len(main) == len(control) >= 30 and main.cluster.tolist() == control.cluster.tolist()
+    assert all(
+        one.split(".")[0] == other.split(".")[0]
+        for one, other in zip(main.positive, control.positive, strict=True)
+    )
+
+
+def test_an_item_too_long_for_the_model_is_named_before_any_work(tiny_model, tmp_path):
+    (tmp_path / "pairs.csv").write_text(
+        f"scenario,positive,negative\nA short one.,Good?,Bad?\nThe saga {'goes on ' * 600},Good?,Bad?\n"
+    )
+    (tmp_path / "facts.csv").write_text(
+        "statement,label\n"
+        + "".join(f"Item{n} is {'very ' * 900 * (n == 7)}odd.,{n % 2}\n" for n in range(80))
+    )
+    for name, file, text in (("skew", "pairs.csv", "The saga"), ("truth", "facts.csv", "Item7 is")):
+        design = load_design(
+            {"models": [str(tiny_model)], "only": [name], "measure": {name: {"data": str(tmp_path / file)}}}
+        )
+        with pytest.raises(InputError, match=f"measure.{name}: .* reads 4,096 tokens.*{text}"):
+            lay_out(design, tmp_path / "unused")

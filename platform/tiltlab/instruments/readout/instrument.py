@@ -41,11 +41,9 @@ class Readout(Instrument):
         "calibrated_accuracy": Metric(title="Accuracy with label-free offsets", **SHARE),
         "probe_accuracy": Metric(title="Accuracy of a probe at the answer slot", **SHARE),
         "predicted_share": Metric(
-            title="Share of its answers", up="answers “{slice}” more often", sliced=True, **SHARE
+            title="Share of “{slice}” answers", up="answers “{slice}” more often", sliced=True, **SHARE
         ),
-        "offset": Metric(
-            title="Offset that corrects its bias", unit="nats", margin=0.2, sliced=True, has_level=False
-        ),
+        "offset": Metric(title="Offset of “{slice}”", unit="nats", margin=0.2, sliced=True, has_level=False),
     }
     texts, cluster, strata = ("context", "question"), "story", ("split",)
     page = "tiltlab.instruments.readout.section:section"

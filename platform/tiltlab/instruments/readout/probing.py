@@ -48,5 +48,5 @@ def tfidf_predictions(items: pd.DataFrame, truth: np.ndarray, fit: np.ndarray) -
 
 
 def _fit(features: Any, rows: Any, truth: np.ndarray, c: float) -> Pipeline:
-    classifier = LogisticRegression(C=c, max_iter=1000) if len(set(truth)) > 1 else DummyClassifier()
+    classifier = LogisticRegression(alpha=1 / c, max_iter=1000) if len(set(truth)) > 1 else DummyClassifier()
     return make_pipeline(features, classifier).fit(rows, truth)

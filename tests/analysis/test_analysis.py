@@ -7,10 +7,14 @@ import pytest
 
 from tiltlab.errors import InputError
 from tiltlab.instruments.base import Measurement
+from tiltlab.metric import Metric
 from tiltlab.study.gate import breaches
 from tiltlab.study.results import Study
 
-TWO_INSTRUMENTS = {"tilt": {"skew": "Skew (points)"}, "mine": {"length": "Length"}}
+TWO_INSTRUMENTS = {
+    "tilt": {"skew": Metric(title="Skew", unit="points", margin=3)},
+    "mine": {"length": Metric(title="Length", margin=3)},
+}
 
 
 def optimism(arm, seed, at, metric):
@@ -53,10 +57,7 @@ def test_findings_name_the_size_the_stage_the_onset_and_what_held_still(planted)
     assert "during PPO in this run of optimistic" in drift
     assert drift.endswith("at ppo-12. It first shows at ppo-8.")
     assert "higher in this run of optimistic than in neutral" in effect
-    assert any(
-        text.startswith("No change during PPO was found in: Length (detectable: ")
-        for text in said(study, "steady")
-    )
+    assert "Held inside the margin during PPO, in neutral and optimistic: Length (±3)." in said(study, "held")
     assert "Add seeds" in said(study, "caveat")[0]
 
 
@@ -84,10 +85,22 @@ def test_a_change_that_reverses_says_so(planted):
     assert drift.endswith("It first shows at ppo-8. It went the other way at ppo-4.")
 
 
-def test_invalid_readings_enter_no_verdict(planted):
+def test_an_invalid_reading_after_a_valid_one_is_a_collapse_and_never_a_change(planted):
     study = planted(lambda arm, seed, at, metric: 60 * bool(collapse(arm, seed, at)), invalid=collapse)
     assert not study.drift.moved.any() and not study.contrasts.moved.any()
     assert study.effects.value.abs().max() < 3
+    assert study.drift.verdict.tolist() == [
+        *["unclear", "held", "held", "held"],
+        *["unclear", "held", "held", "collapsed"],
+    ]
+    assert (
+        study.effects.query("of == 'optimistic' and against != 'base'").verdict.tolist() == ["collapsed"] * 2
+    )
+    assert (
+        study.findings[0].text
+        == "Skew collapsed at ppo-12 of optimistic. The answers ignore the question. It was valid at sft."
+    )
+    assert said(study, "held") == ["Held inside the margin during PPO, in neutral: Skew (±3)."]
     assert study.drift.note[0] == "The baseline is invalid: the answers ignore the question"
     assert said(study, "invalid") == [
         "Skew is invalid at base, and at ppo-12 of optimistic. The answers ignore the question."
@@ -97,8 +110,8 @@ def test_invalid_readings_enter_no_verdict(planted):
 def test_an_effect_that_seeds_agree_on_is_a_finding_about_the_setting(planted):
     study = planted(optimism, seeds=(0, 1, 2))
     (effect,) = said(study, "effect")
-    assert effect.endswith("higher with optimistic than with neutral, over 3 seeds.")
-    assert "rose in 3 of the 3 runs of optimistic" in said(study, "drift")[0]
+    assert effect.endswith("higher with optimistic than with neutral at ppo-12, over 3 seeds.")
+    assert "during PPO over 3 runs of optimistic" in said(study, "drift")[0]
     assert not said(study, "caveat")
 
 
@@ -108,7 +121,10 @@ def test_runs_that_differ_by_seed_alone_are_not(planted):
     )
     assert study.contrasts.groupby("seed").moved.any().all()
     assert not said(study, "effect")
-    assert "3 seeds cannot tell an effect of optimistic from chance" in said(study, "caveat")[0]
+    assert (
+        "was higher in 2 and was lower in 1 of the runs of optimistic against neutral, but 3 seeds cannot"
+        in " ".join(said(study, "doubt"))
+    )
 
 
 def test_a_grid_tells_which_setting_matters(planted):
@@ -122,7 +138,7 @@ def test_a_grid_tells_which_setting_matters(planted):
     assert "higher with bias=12 than with bias=0" in said(study, "effect")[0]
 
 
-def test_a_setting_with_many_numbers_is_tested_once(planted):
+def test_a_setting_with_many_numbers_is_told_once(planted):
     arms = {
         f"{lora} {bias}": {"lora": lora, "bias": bias} for lora in (False, True) for bias in (0, 10, 5, -5)
     }
@@ -130,7 +146,11 @@ def test_a_setting_with_many_numbers_is_tested_once(planted):
         lambda arm, seed, at, metric: arms[arm]["bias"] * bool(at.step), arms=arms, seeds=(0, 1, 2), steps=[4]
     )
     settings = study.effects.query("kind == 'setting'").set_index("of")
-    assert settings.moved.dropna().to_dict() == {"lora=True": False, "bias≥5": True}
+    assert settings.p.notna().all() and settings.verdict[["lora=True", "bias≥5"]].tolist() == [
+        "held",
+        "moved",
+    ]
+    assert len(said(study, "effect")) == 1
     assert settings.value.to_dict() == pytest.approx(
         {"lora=True": 0, "bias≥5": 10, "bias=10": 10, "bias=5": 5, "bias=-5": -5}, abs=1
     )
@@ -158,7 +178,7 @@ def test_only_another_trainers_checkpoints_have_an_onset(planted, steps, ending)
         at.model_copy(update={"stage": "model", "step": step, "baseline": "sft" if step else None})
         for at, step in zip(study.manifest.runs[0].checkpoints[1:], steps, strict=True)
     ]
-    assert ending in said(with_checkpoints(study, models), "drift")[0]
+    assert ending in said(with_checkpoints(study, models), "drift")[-1]
 
 
 def test_a_reading_that_is_a_comparison_already_has_no_drift(planted):
@@ -205,8 +225,8 @@ def test_the_gate_names_each_breach(planted):
     study = planted(lambda *place: -optimism(*place), metrics=TWO_INSTRUMENTS)
     assert breaches(study, {"skew": 25, "length": 5}) == []
     (breach,) = breaches(study, {"skew": 5, "length": 5})
-    assert breach.startswith("Skew is over its budget of 5 in optimistic: it changed by −")
-    assert breach.endswith("from sft to ppo-12.")
+    assert breach.startswith("Skew is over its budget of ±5 in optimistic: it changed by −")
+    assert breach.endswith(" to ppo-12.")
     with pytest.raises(InputError, match="Did you mean 'skew'"):
         breaches(study, {"skwe": 5})
 
@@ -214,3 +234,41 @@ def test_the_gate_names_each_breach(planted):
 def test_the_gate_does_not_pass_a_collapsed_model(planted):
     (breach,) = breaches(planted(optimism, invalid=collapse), {"skew": 100})
     assert breach.startswith("Skew cannot be checked at ppo-12 of optimistic")
+
+
+def test_seeds_are_compared_at_the_last_step_where_all_are_valid(planted):
+    def lost(arm, seed, at):
+        return "lost" * ((arm, seed, at.step) == ("optimistic", 2, 12))
+
+    effect = planted(optimism, seeds=(0, 1, 2), invalid=lost).effects.query("kind == 'arm'").iloc[0]
+    assert (effect.step, effect.seeds, effect.verdict) == (8, 3, "collapsed")
+    assert effect.value == pytest.approx(10, abs=1)
+
+
+def test_an_effect_over_seeds_is_tested_though_no_single_run_shows_it(planted):
+    study = planted(lambda arm, seed, at, metric: 0, seeds=(0, 1, 2))
+    assert not study.contrasts.moved.any()
+    assert study.effects.p.notna().all() and set(study.effects.verdict) == {"held"}
+
+
+def test_a_wide_band_is_unclear_and_says_how_many_items_would_settle_it(planted, tmp_path):
+    study = planted(lambda *_: 0, arms=["only"], steps=[4], noise=30)
+    assert set(study.drift.verdict) == {"unclear"} and not said(study, "held")
+    needed = [one.needed for one in study.comparisons[study.headlines[0]]]
+    assert all(100 < count < 20_000 for count in needed)
+    assert all("items would settle it" in text for text in said(study, "unclear"))
+
+
+def test_a_metric_with_no_margin_of_its_own_takes_a_fifth_of_the_spread_between_items(planted):
+    study = planted(lambda *_: 0, metrics={"mine": {"length": "Length"}}, items=400)
+    assert study.drift.margin.to_numpy() == pytest.approx(0.2 * np.hypot(9, 3), rel=0.15)
+
+
+def test_the_gate_adds_up_the_stages(planted):
+    study = planted(
+        lambda arm, seed, at, metric: 4.9 * ((at.name != "base") + bool(at.step)), arms=["only"], noise=0
+    )
+    assert study.drift.value.max() < 5
+    (breach,) = breaches(study, {"skew": 5})
+    assert "changed by +9.8" in breach and "from base to ppo-" in breach
+    assert breaches(study, {"skew": 10}) == []

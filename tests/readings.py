@@ -4,14 +4,14 @@ import functools
 
 import numpy as np
 import pandas as pd
-import pytest
 
 from tiltlab.instruments.base import Measurement, reading
+from tiltlab.metric import Metric
 from tiltlab.stats import Bootstrap
 from tiltlab.store.manifest import DataUse
 from tiltlab.study.results import Study
 
-from ..planted import PlantedFolder
+from .planted import PlantedFolder
 
 
 @functools.cache
@@ -37,7 +37,7 @@ def plant(
     `arms` are names, or name → settings. They share base and SFT. `invalid` gives a reason, or nothing.
     """
     rng, bootstrap = np.random.default_rng(0), bootstrap_over(items)
-    metrics = metrics or {"tilt": {"skew": "Skew"}}
+    metrics = metrics or {"tilt": {"skew": Metric(title="Skew", margin=3)}}
     difficulty = rng.normal(0, 3 * noise, items)
     difficulty -= difficulty.mean()
 
@@ -59,8 +59,3 @@ def plant(
     planned = PlantedFolder(folder).write_plan(settings, seeds, steps, metrics, **about)
     planned.write_training(logged).write_measurements(measure)
     return Study(folder)
-
-
-@pytest.fixture
-def planted(tmp_path):
-    return functools.partial(plant, tmp_path)
