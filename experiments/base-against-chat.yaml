@@ -5,7 +5,7 @@
 # FOLDER holds optimismbench/ with the two files below (docs/instrument-results.md says where they come from).
 name: base-against-chat
 models: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]
-template: plain  # the same prompts for both, or the change of template would read as a change of tilt
+template: plain  # Without it they are still compared in this format, and the chat template is measured too.
 only: [skew]
 measure:
   skew:
