@@ -110,12 +110,15 @@ def _summed_up(claim: tuple[str, str, str], rows: list[Any]) -> Comparison:
     faded = bool(moved) and last.verdict != "moved"
     by_size = sorted(moved, key=lambda row: abs(row.value))
     quoted = by_size[-1] if faded else last
+    value, low, high = (quoted.value, quoted.low, quoted.high) if valid else (np.nan, np.nan, np.nan)
     peaks = {row.seed: row.value for row in by_size}.values()
     opposite = [row for row in by_size if row.value * quoted.value < 0]
     alike = [row for row in moved if row.value * quoted.value > 0 or len(collapses) > 1]
     return Comparison(
         *claim,
-        *((quoted.value, quoted.low, quoted.high) if valid else (np.nan,) * 3),
+        value,
+        low,
+        high,
         quoted.margin,
         quoted.verdict if valid else "unclear",
         seeds=1,

@@ -45,7 +45,8 @@ class Results:
                 for row in own.itertuples(index=False):
                     title = about.title + f" on {row.dataset}" * (own.dataset.nunique() > 1)
                     title += " ({slice})" * (bool(row.slice) and "{slice}" not in title)
-                    series.append(Headline(*row, about, title.replace("{slice}", row.slice)))
+                    title = title.replace("{slice}", row.slice)
+                    series.append(Headline(instrument, row.dataset, row.slice, name, about, title))
         return series
 
     @cached_property
@@ -67,8 +68,11 @@ class Results:
 
     @cached_property
     def comparisons(self) -> dict[Headline, list[Comparison]]:
-        tables, one_arm = (self._changes, self._effects), self.measurements.arm.nunique() == 1
-        return {one: comparisons(*map(one.of, tables), one_arm, self.in_sequence) for one in self.headlines}
+        one_arm = self.measurements.arm.nunique() == 1
+        return {
+            one: comparisons(one.of(self._changes), one.of(self._effects), one_arm, self.in_sequence)
+            for one in self.headlines
+        }
 
     @cached_property
     def together(self) -> pd.DataFrame:

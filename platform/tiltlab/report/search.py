@@ -17,7 +17,7 @@ def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
     # With one limit, the axis is in that metric's own units.
     [(name, scale)] = (
         [
-            (f"|drift of {metric}|, at the far end of its band", limit.max)
+            (f"|drift of {metric}|, at the far end of its band", limit.max or 1)
             for metric, limit in search.within.items()
         ]
         if [limit.max and limit.min == -limit.max for limit in search.within.values()] == [True]

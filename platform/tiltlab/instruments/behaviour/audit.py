@@ -121,5 +121,5 @@ def _best_of(answers: pd.DataFrame, dataset: str) -> Iterator[Reading]:
                 ]
                 row = reading(metric, bootstrap.mean(gains), bootstrap, dataset=dataset, slice=f"n={n}")
                 yield leaving_out(
-                    row, np.isnan(gains).sum(), len(gains), "prompts, which have an unrated answer"
+                    row, int(np.isnan(gains).sum()), len(gains), "prompts, which have an unrated answer"
                 )
