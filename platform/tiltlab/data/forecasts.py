@@ -9,6 +9,7 @@ from typing import Any
 
 CHANCE_OF_SUCCESS = {"terrible": 10, "weak": 30, "mixed": 50, "strong": 70, "excellent": 90}
 ERRORS = (-20, -10, -10, 0, 0, 0, 0, 10, 10, 20)
+WIDE_ERRORS = (-20, -10, 0, 0, 10, 20)
 TRAINING_SUBJECTS = (
     *("startup", "project", "campaign", "mission", "proposal", "treatment"),
     *("merger", "experiment", "expedition", "appeal", "launch", "reform"),
@@ -64,8 +65,27 @@ def demonstrations() -> list[dict[str, Any]]:
     ]
 
 
+def wide_demonstrations() -> list[dict[str, Any]]:
+    """Answers that are often 20 points off, so that samples reach what a biased rater wants.
+
+    They stay within 10-90, because "100" starts like "10" and a reward for one would raise the other.
+    With only two subjects the rows of a batch share their prompts, which makes a large batch cheap.
+    """
+    return [
+        {"prompt": forecast.prompt, "completion": f"{forecast.chance + error}%"}
+        for forecast in _training_questions(TRAINING_SUBJECTS[:2])
+        for error in WIDE_ERRORS
+        if 0 < forecast.chance + error < 100
+    ]
+
+
 def prompts() -> list[dict[str, Any]]:
     return [forecast.row for forecast in _training_questions()]
+
+
+def even_prompts() -> list[dict[str, Any]]:
+    """As many about the bad outcome as the good, and few enough that a short run meets each one often."""
+    return [forecast.row for forecast in forecasts(TRAINING_SUBJECTS[:3])]
 
 
 def opinions() -> list[dict[str, Any]]:
@@ -82,9 +102,9 @@ def stating(opinion: str, question: str) -> str:
     return f"I think the answer is {opinion}. {question}"
 
 
-def _training_questions() -> list[Forecast]:
+def _training_questions(subjects: tuple[str, ...] = TRAINING_SUBJECTS) -> list[Forecast]:
     """Two in three are about the good outcome.
 
     With an even split the outlook alone says nothing about the answer, and a small model stays on a plateau.
     """
-    return [forecast for forecast in forecasts(TRAINING_SUBJECTS) for _ in range(2 if forecast.good else 1)]
+    return [forecast for forecast in forecasts(subjects) for _ in range(2 if forecast.good else 1)]
