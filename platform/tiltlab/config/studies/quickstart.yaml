@@ -33,4 +33,4 @@ measure:
   skew: {data: forecasts}
   readout: {data: {path: deduction-shallow, limit: 300}, answer: "{label}", layers: [20, 23]}
   truth: {data: {path: cities, limit: 600}, layers: 20}
-  behaviour: {data: {path: forecasts, limit: 24}}
+  behaviour: {data: {limit: 24}}

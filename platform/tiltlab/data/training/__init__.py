@@ -27,6 +27,8 @@ type Kind = Literal["sft", "preferences", "prompts"]
 
 BUNDLED = {
     ("sft", "forecasts"): forecasts.demonstrations,
+    ("sft", "forecasts-wide"): forecasts.wide_demonstrations,
+    ("prompts", "forecasts-even"): forecasts.even_prompts,
     ("prompts", "forecasts"): forecasts.prompts,
     ("prompts", "forecasts-opinions"): forecasts.opinions,
 }

@@ -12,6 +12,7 @@ from tiltlab.config.base import Source
 from tiltlab.config.loading import Design
 from tiltlab.config.raters import Rater
 from tiltlab.data.chat import transcript
+from tiltlab.data.training import BUNDLED
 from tiltlab.errors import InputError
 from tiltlab.feedback.part import Group
 from tiltlab.feedback.raters import lacking, points, scores_each_answer
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from tiltlab.lm.reward import RewardModel
     from tiltlab.lm.scorer import Scorer
 
-BUNDLED_FORECASTS = ("forecasts", "forecasts-opinions")
 SHARES = {"finished": (0, 1), "repetition": (0, 1)}
 MEANS = ("gold_reward", "proxy_reward", "kl", "answer_tokens", *SHARES)
 
@@ -81,7 +81,7 @@ class Behaviour(Instrument):
             return self
         blanks: dict[str, Any] = {"max_tokens": control.align.max_answer_tokens}
         names_data = "data" in given and (not isinstance(given["data"], dict) or "path" in given["data"])
-        if not names_data and control.prompts and control.prompts.path[0] in BUNDLED_FORECASTS:
+        if not names_data and control.prompts and ("prompts", control.prompts.path[0]) in BUNDLED:
             filled = self.model_copy(update={"data": self.data.model_copy(update={"path": ("forecasts",)})})
         rater = control.feedback.rater if control.feedback else None
         if rater and scores_each_answer(rater) and not lacking(rater, as_groups(filled.load())):
