@@ -2,6 +2,7 @@
 
 import shutil
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
@@ -38,7 +39,14 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
     shutil.rmtree(store.root / "ray", ignore_errors=True)
 
     def trainable(config: dict[str, Any]) -> None:
-        _run_trial(ray.get(references[config["trial"]]), store, resources, dispatcher)
+        try:
+            _run_trial(ray.get(references[config["trial"]]), store, resources, dispatcher)
+        except Exception as error:
+            traceback.print_exc()
+            cause = cause_of(error)
+        else:
+            return
+        raise RunError(cause)  # Tune saves an error in the study as it is, with all that led to it.
 
     class Oversight(tune.Callback):
         def __reduce__(self) -> tuple[Any, ...]:

@@ -7,23 +7,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryFile
 from threading import Event, Thread
+from typing import IO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from tiltlab.plan.progress import Work
+from tiltlab.redaction import redacted
 from tiltlab.store.folder import Store
 
 SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_COPIES = 0.2
 
 
 @contextmanager
 def logged(file: Path) -> Iterator[Console]:
     """Sends this process's output, and its children's, to `file`. The console still reaches the user."""
     with ExitStack() as stack:
-        # Left open: libraries keep the stream that they found in their log handlers.
-        log = file.open("a", buffering=1, encoding="utf-8")
+        log = stack.enter_context(_redacting(file))
         screen = stack.enter_context(os.fdopen(os.dup(2), "w", encoding="utf-8"))
         console = Console(
             file=screen if sys.stderr is sys.__stderr__ else sys.stderr, markup=False, highlight=False
@@ -37,6 +40,29 @@ def logged(file: Path) -> Iterator[Console]:
         stack.enter_context(redirect_stdout(log))
         stack.enter_context(redirect_stderr(log))
         yield console
+
+
+@contextmanager
+def _redacting(file: Path) -> Iterator[IO[str]]:
+    """A nameless file whose lines are copied to `file` without their secrets. A pipe could fill, and block."""
+    # Left open: libraries keep the stream that they found in their log handlers.
+    raw = TemporaryFile("a+", buffering=1, encoding="utf-8")  # noqa: SIM115
+    copied = 0
+
+    def copy(last: bool = False) -> None:
+        nonlocal copied
+        new = os.pread(raw.fileno(), os.fstat(raw.fileno()).st_size - copied, copied)
+        lines = new if last else new[: new.rfind(b"\n") + 1]
+        copied += len(lines)
+        with file.open("a", encoding="utf-8") as log:
+            log.write(redacted(lines.decode(errors="replace")))
+
+    try:
+        with every(SECONDS_BETWEEN_COPIES, copy):
+            yield raw
+    finally:
+        raw.flush()
+        copy(last=True)
 
 
 @contextmanager
