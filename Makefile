@@ -32,7 +32,7 @@ bench: export CUDA_VISIBLE_DEVICES :=
 bench: export DS_ACCELERATOR := cpu
 bench: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 bench: export THP_MEM_ALLOC_ENABLE := 1
-bench: export GLOO_SOCKET_IFNAME := lo
+bench: export GLOO_SOCKET_IFNAME := $(if $(filter Darwin,$(shell uname)),lo0,lo)
 bench: export HF_HUB_DISABLE_TELEMETRY := 1
 bench: .venv-peers/.installed
 	@: > bench.log; printf '| Work | tiltlab | Against | Result | Target |\n|---|---|---|---|---|\n'

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from math import floor
@@ -9,7 +10,7 @@ from threading import current_thread, main_thread
 from typing import Any
 
 from tiltlab.config.resources import Resources
-from tiltlab.errors import InputError
+from tiltlab.errors import InputError, refuse_secrets
 from tiltlab.patches import environment
 from tiltlab.runtime.compat import EVERYWHERE, PRIVATE, QUICK, TOKEN, on_loopback_alone, unclustered
 from tiltlab.runtime.guard import guarded
@@ -22,6 +23,7 @@ MAX_AUTOMATIC_CPUS = 8
 def connected(address: str | None) -> Iterator[None]:
     """Uses the Ray that this process has already joined, if there is one."""
     address = address or os.environ.get("RAY_ADDRESS")
+    refuse_secrets({"RAY_ADDRESS": address})  # Ray would print it.
     private = address in (None, "", "local")
     with ExitStack() as stack:
         stack.enter_context(
@@ -50,7 +52,13 @@ def connected(address: str | None) -> Iterator[None]:
 def node_resources() -> list[dict[str, float]]:
     import ray
 
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [_with_cuda_alone(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+
+
+def _with_cuda_alone(node: dict[str, float]) -> dict[str, float]:
+    """Ray also counts Apple's and Intel's GPUs, which have neither CUDA nor NCCL."""
+    other = sys.platform == "darwin" or any(name.startswith("accelerator_type:Intel") for name in node)
+    return node | {"GPU": 0} if other else node
 
 
 def on_every_node(function: Callable[..., Any], *arguments: Any, seconds: float) -> list[tuple[str, Any]]:

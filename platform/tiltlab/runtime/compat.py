@@ -2,6 +2,7 @@
 
 import gc
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import gettempdir
@@ -31,7 +32,7 @@ PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",
     "RAY_idle_worker_killing_time_threshold_ms": "600000",  # A worker that has imported torch stays warm.
-    "GLOO_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 TOKEN = secrets.token_hex(32)  # One for the process, because Ray reads it only once.

@@ -28,7 +28,7 @@ def guarded() -> Iterator[dict[str, str]]:
 
 def _end(mark: str) -> None:
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):  # On macOS, a system process gives the latter.
             if process.environ().get(MARK) == mark:
                 process.kill()
 

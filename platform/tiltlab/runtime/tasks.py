@@ -14,6 +14,8 @@ from tiltlab.store.folder import Store
 
 def confine(resources: Resources, gpus: float | None) -> None:
     """Keeps this process to the devices that it was given."""
+    # DeepSpeed would pick Apple's GPU, and keeps its first choice whichever library imports it.
+    os.environ["DS_ACCELERATOR"] = "cuda" if gpus else "cpu"
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves every GPU visible to a task that asked for none.
     import torch
