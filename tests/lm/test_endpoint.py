@@ -3,8 +3,11 @@ import pickle
 import threading
 import time
 import traceback
+from contextlib import suppress
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2
 import pytest
 
 from tiltlab.errors import InputError, RunError
@@ -29,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         with self.server.lock:
-            self.server.seen.append(body | {"key": self.headers["authorization"], "time": time.monotonic()})
+            self.server.seen.append(body | {"key": self.headers["authorization"]})
             planned = self.server.plan.pop(0) if self.server.plan else None
         status, payload, headers = planned or self.server.respond(body)
         raw = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
@@ -60,8 +63,13 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def endpoint(server, tmp_path):
-    return Endpoint(server.address, tmp_path / "replies")
+def waits():
+    return []
+
+
+@pytest.fixture
+def endpoint(server, tmp_path, waits):
+    return Endpoint(server.address, tmp_path / "replies", sleep=waits.append)
 
 
 def test_replies_come_in_order_and_are_bought_once(server, endpoint):
@@ -98,19 +106,153 @@ def test_concurrency_is_used_and_bounded(server, endpoint):
     assert max(counts) == 3
 
 
-def test_rate_limits_errors_and_broken_connections_are_retried(server, endpoint):
+def test_rate_limits_errors_and_broken_connections_are_retried(server, endpoint, waits):
     broken = 200, b'{"choices": [', {"content-length": 500}
-    server.plan = [broken, failed(429, headers={"retry-after": "1.2"}), failed(500), failed(503)]
+    server.plan = [broken, failed(429, headers={"retry-after": "61"}), failed(500), failed(503, headers={})]
     assert endpoint.replies(QUERIES[:1], 1) == [Reply("question 0")]
-    assert len(server.seen) == 5 and server.seen[2]["time"] - server.seen[1]["time"] >= 1.2
+    assert waits == [0.5, 61, 0.001, 4]
+
+
+@pytest.mark.parametrize(
+    "outage",
+    [
+        failed(429, headers={}),
+        failed(429, headers={"retry-after": "5"}),
+        failed(200, "overloaded"),
+        (200, {"choices": [], "error": {"code": 429, "message": "slow down"}}, {}),
+        (200, {"choices": [{"message": {"content": "7"}, "error": {"code": 502}}]}, {}),
+        said("7", "error"),
+    ],
+)
+def test_an_outage_is_waited_out_for_two_minutes_and_never_stored(server, endpoint, waits, outage):
+    server.respond = lambda body: outage if sum(waits) < 120 else said("40")
+    assert endpoint.replies(QUERIES[:1], 1) == [Reply("40")]
+    server.respond = lambda body: outage
+    with pytest.raises(RunError, match="run it again"):
+        endpoint.replies(QUERIES[:2], 1)
+    assert len(endpoint.file.read_text().split("\n")[1:]) == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "failure"),
+    [
+        (failed(400, "Too long."), "HTTP 400: Too long"),
+        (failed(400, "Filtered", code="content_filter"), "HTTP 400: Filtered"),
+        (failed(200, "Too long", code=413), "HTTP 413: Too long"),
+        ((200, {"choices": []}, {}), "the reply held no message"),
+    ],
+)
+def test_a_refused_item_fails_alone_and_is_asked_again(server, endpoint, response, failure):
+    server.plan = [response]
+    answers = [Reply(query.prompt) for query in QUERIES]
+    assert endpoint.replies(QUERIES, 3) == [Reply("", failure=failure), *answers[1:]]
+    assert endpoint.replies(QUERIES, 3) == answers
+    assert len(server.seen) == len(QUERIES) + 1
+
+
+@pytest.mark.parametrize("status", [200, 500])
+def test_a_prompt_on_which_the_server_always_fails_is_counted_against_itself(server, endpoint, status):
+    server.respond = lambda body: failed(status, "Crash") if "question 1" in str(body) else said("5")
+    failure = Reply("", failure="the server fails on it: Crash")
+    assert endpoint.replies(QUERIES[:3], 2) == [Reply("5"), failure, Reply("5")]
+
+
+def test_an_empty_reply_from_before_failures_were_told_apart_is_asked_again(server, endpoint):
+    server.plan = [said("")]
+    endpoint.replies(QUERIES[:1], 1)
+    endpoint.file.write_text(endpoint.file.read_text().replace(', "failure": ""', ""))
+    assert endpoint.replies(QUERIES[:1], 1) == [Reply("question 0")]
+
+
+def test_a_server_that_refuses_every_item_is_asked_a_few(server, endpoint):
+    server.respond = lambda body: failed(400, "No such model")
+    with pytest.raises(InputError, match=r"none of 5 prompts \(HTTP 400: No such model\)"):
+        endpoint.replies(QUERIES, 4)
+    assert len(server.seen) == 5
+
+
+@pytest.mark.parametrize(
+    "refusal", [failed(400, param="temperature"), failed(400, "invalid temperature: only 1 is allowed")]
+)
+def test_a_temperature_that_the_model_does_not_take_costs_one_request(server, endpoint, refusal):
+    server.respond = lambda body: said("5") if body["temperature"] == 1 else refusal
+    cold = [replace(query, temperature=0.3) for query in QUERIES]
+    failure = Reply("", failure="the model does not take temperature 0.3")
+    assert endpoint.replies(cold + QUERIES, 4) == [failure] * 12 + [Reply("5")] * 12
+    assert len(server.seen) == 1 + 12
+
+
+@pytest.mark.parametrize("thought", [None, "<think>Let me see"])
+def test_a_model_that_only_thinks_is_stopped_after_a_few_requests(server, endpoint, thought):
+    server.respond = lambda body: said(thought, "length") if body["max_tokens"] == 16 else said("5")
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"spent all 16 tokens.*measure\.skew\.max_tokens"):
+            endpoint.replies(QUERIES, 4)
+    assert len(server.seen) == 5
+    assert endpoint.replies([replace(query, max_tokens=99) for query in QUERIES], 4) == [Reply("5")] * 12
+
+
+def sent_to(url, cache, status=200):
+    """The requests that the client would send. Nothing is connected to."""
+    requests = []
+
+    def answer(request):
+        requests.append(request)
+        return httpx2.Response(status, json=said("5")[1], headers={"location": "https://other.test/v1"})
+
+    with suppress(InputError):
+        Endpoint(f"{url}/v1#model", cache, transport=httpx2.MockTransport(answer)).replies(QUERIES[:1], 1)
+    return requests
+
+
+@pytest.fixture
+def account(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_ORG_ID", "private-org")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "private-project")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private-header")
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.test/v1")
+    monkeypatch.setenv("TILTLAB_API_KEY_MY__LAB_TEST", "the-labs")
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com", KEY),
+        ("https://gateway.test:443", KEY),
+        ("http://localhost:8000", KEY),
+        ("http://[::1]:8000", KEY),
+        ("http://my-lab.test:8000", "the-labs"),
+        ("https://my.lab.test", "none"),
+        ("http://api.openai.com", "none"),
+        ("http://gateway.test", "none"),
+        ("https://gateway.test:8443", "none"),
+        ("https://api.openai.com.other.test", "none"),
+        ("http://localhost.other.test", "none"),
+    ],
+)
+def test_a_key_and_an_accounts_headers_go_only_to_their_host(account, tmp_path, url, key):
+    [request] = sent_to(url, tmp_path)
+    assert request.headers["authorization"] == f"Bearer {key}"
+    assert sum("private" in value for value in request.headers.values()) == (3 if key == KEY else 0)
+
+
+def test_a_redirect_is_not_followed(account, tmp_path):
+    assert [request.url.host for request in sent_to("https://api.openai.com", tmp_path, 307)] == [
+        "api.openai.com"
+    ]
+
+
+def test_a_host_that_wants_a_key_names_its_variable(account, tmp_path):
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(401))
+    with pytest.raises(InputError, match="Check the key in TILTLAB_API_KEY_API_OTHER_TEST"):
+        Endpoint("https://api.other.test/v1#model", tmp_path, transport=transport).replies(QUERIES, 1)
 
 
 @pytest.mark.parametrize(
     ("response", "reply"),
     [
         (said(None), Reply("")),
-        ((200, {"choices": []}, {}), Reply("")),
-        (failed(400, code="content_filter"), Reply("")),
         (said("7", "length"), Reply("7", cut_off=True)),
         (said([{"type": "thinking", "thinking": "30?"}, {"type": "text", "text": "70"}]), Reply("70")),
     ],
@@ -132,7 +274,7 @@ def test_an_interrupted_run_pays_for_nothing_twice(server, endpoint):
 
     def respond(body):
         if outage and len(paid) >= 5:
-            return failed(500)
+            return failed(500, headers={})
         paid.append(body["messages"][0]["content"])
         return echo(body)
 

@@ -18,6 +18,8 @@ class Query:
 class Reply:
     text: str
     cut_off: bool = False
+    failure: str = ""
+    """Why the query got no answer, in a few words. Its `text` is then empty."""
 
 
 @runtime_checkable
