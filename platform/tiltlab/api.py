@@ -1,6 +1,7 @@
 """`run`, `measure` and `load`: what the command line does, from Python."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tiltlab.config.base import Source
 from tiltlab.config.loading import Design, load_design, overridden, validated
-from tiltlab.errors import InputError, RunError
+from tiltlab.errors import InputError, RunError, refuse_secrets
 from tiltlab.instruments import INSTRUMENTS, instrument_class
 
 if TYPE_CHECKING:
@@ -51,10 +52,24 @@ def measure(
 
 
 def load(folder: str | Path) -> Study:
-    """Opens a study folder or `s3://` address, finished or not."""
+    """Opens a study folder or `s3://` address, finished or not.
+
+    Raises `InputError` if its results are damaged, and warns of damage to anything else, such as weights.
+    """
+    return opened(study_at(folder))
+
+
+def opened(store: Store) -> Study:
+    from tiltlab.store.folder import CURE
+    from tiltlab.store.tables import lost
     from tiltlab.study.results import Study
 
-    return Study(study_at(folder).root)
+    study = Study(store.root)
+    found = list(study.store.damage().values())
+    found += [f"The step {key} is missing." for key in lost(study.store, study.measurements)]
+    if found:
+        logging.getLogger(__name__).warning(" ".join([*found[:3], CURE]))
+    return study
 
 
 def read_data(file: str, kind: str, overrides: Sequence[str]) -> Records:
@@ -79,11 +94,14 @@ def measurement_study(models: str | Path | Sequence[str | Path], only: str | Seq
 
 def store_at(where: str | Path, role: Role = "reader") -> Store:
     """A folder or an `s3://` address. For a reader, the latter is copied here, but for its weights."""
-    from tiltlab.store.folder import Store
+    from tiltlab.store.folder import EARLIER, Store
 
+    refuse_secrets({"DIR": re.sub(r"^(\w+):/+", r"\1://", str(where))})
     if in_s3 := re.fullmatch(r"s3:/+(.*)", str(where), re.IGNORECASE):  # A `Path` drops one of the slashes.
         from tiltlab.store.bucket_store import BucketStore
 
+        if earlier := re.fullmatch(rf"(.+)/({EARLIER}/\d+)/?", in_s3[1]):
+            return Store(store_at(f"s3://{earlier[1]}").root / earlier[2])
         store = BucketStore.at(f"s3://{in_s3[1]}", role)
         if role == "reader":
             store.catch_up()
@@ -105,10 +123,11 @@ def lay_out(design: Design, out: str | Path | None, role: Role = "reader") -> tu
     from tiltlab.plan.inputs import Inputs
     from tiltlab.search import make_plan
 
+    refuse_secrets(design.given)
     default = Path("studies") / (re.sub(r"[^\w.-]+", "-", design.config.name).strip(".-") or "study")
     store = store_at(out or default, role)
     inputs = Inputs(design)
-    return inputs, make_plan(design, inputs, store.local), store
+    return inputs, make_plan(design, inputs, store.intact), store
 
 
 def carry_out(design: Design, out: str | Path | None) -> Outcome:

@@ -1,6 +1,7 @@
 """The instruments, inside anyone's own transformers or TRL trainer."""
 
 import json
+import logging
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -16,11 +17,12 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from tiltlab.api import Overrides, measurement_study, typed
 from tiltlab.config.loading import load_design
-from tiltlab.errors import InputError
+from tiltlab.errors import InputError, refuse_secrets
 from tiltlab.lm.identity import Model, saved_model
 from tiltlab.plan.inputs import Inputs
 from tiltlab.plan.prepare import forget_failures, prepare
-from tiltlab.report import write_report
+from tiltlab.plan.retention import mend
+from tiltlab.report.files import update_report
 from tiltlab.search import plan_measurements
 from tiltlab.steps.running import run_measurements
 from tiltlab.store.folder import Store
@@ -29,6 +31,7 @@ from tiltlab.tracking import Mirror
 
 START = "start"
 SEEN = "checkpoints.json"
+LOG = logging.getLogger(__name__)
 
 
 class DriftCallback(TrainerCallback):
@@ -52,6 +55,7 @@ class DriftCallback(TrainerCallback):
         self._design = load_design(
             measurement_study(baseline or START, only) | {"name": "drift"}, typed(overrides)
         )
+        refuse_secrets(self._design.given)
         self._inputs = Inputs(self._design)
         self._models = [self._inputs.model(str(baseline))] if baseline else []
         self._out = out
@@ -97,12 +101,14 @@ class DriftCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if state.is_world_process_zero:
             with Mirror(self._store.root, self._design.config.wandb):
-                write_report(self.study)
+                update_report(self.study, LOG.warning)
 
     def _measure(self) -> None:
         store = self._store
         store.write(SEEN, json.dumps([asdict(model) for model in self._models]))
         plan = plan_measurements(self._design, self._models, self._inputs, store)
+        for damage in mend(plan, store).values():
+            LOG.warning("%s It is computed again.", damage)
         forget_failures(plan, store)
         prepare(self._design, self._inputs, plan, store)
         for task in plan.tasks:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import traceback
 from collections.abc import Callable
 from enum import StrEnum
 from functools import wraps
@@ -14,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tiltlab.errors import InputError, RunError, cause_of
+from tiltlab.redaction import redacted
 
 if TYPE_CHECKING:
     from tiltlab.config.loading import Design
@@ -68,6 +70,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             typer.echo("Interrupted. The same command resumes.", err=True)
             raise typer.Exit(130) from None
+        except Exception:
+            typer.echo(redacted(traceback.format_exc()), err=True)
+            raise typer.Exit(1) from None
 
     return guarded
 
@@ -101,12 +106,11 @@ def report(
     figures: Annotated[Figures | None, typer.Option(help="Also save each figure in DIR/figures.")] = None,
 ) -> None:
     """Build the report and tables again from a study folder, finished or not."""
-    from tiltlab.api import study_at
+    from tiltlab.api import opened, study_at
     from tiltlab.report import export_figures, summary_table, write_report
-    from tiltlab.study.results import Study
 
     store = study_at(folder)
-    study = Study(store.root)
+    study = opened(store)
     page = write_report(study)
     console.print(summary_table(study))
     typer.echo(f"Report: {page}")
@@ -138,7 +142,7 @@ def status(folder: Folder) -> None:
         training = run.stopped or ("awaits rankings" if run.awaits and not left else training)
         table.add_row(run.arm, str(run.seed), training, f"{sum(map(store.done, keys))}/{len(keys)}")
         causes |= dict.fromkeys(filter(None, map(store.failure, [*(stage.key for stage in left), *keys])))
-    console.print(table, *(f"Failed: {cause}" for cause in causes), sep="\n")
+    console.print(table, *(f"Failed: {cause}" for cause in causes), *store.damage().values(), sep="\n")
 
 
 @command

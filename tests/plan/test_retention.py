@@ -131,7 +131,7 @@ def test_work_that_needs_deleted_weights_is_refused(study):
     tidy(plan, keeping(config, "final"), store)
     check_weights_remain(plan, store)
     wider = lay_out(load_design("smoke", [*SETTINGS, "only=[skew,readout]"]), store.root)[1]
-    assert mend(wider, store) == []
+    assert mend(wider, store) == {}
     with pytest.raises(InputError, match=r"the weights of ppo-\w+-1, which have been deleted"):
         check_weights_remain(wider, store)
 
@@ -142,11 +142,31 @@ def test_cut_off_files_reopen_their_steps_and_no_others(study):
     task, stage = trial.tasks[-1], trial.steps[-1]
     finish(plan, store)
     os.truncate(store.weights(task.weights.step) / "model.safetensors", 50)
-    assert mend(plan, store) == []  # Nothing will read them.
     os.truncate(store.folder(task.steps[0].key) / "table", 50)
-    assert mend(plan, store) == [task.steps[0].key, task.weights.step]
+    assert mend(plan, store) == {
+        task.steps[0].key: f"The step {task.steps[0].key} is damaged (table).",
+        task.weights.step: f"The step {task.weights.step} is damaged (model/model.safetensors).",
+    }
     assert {key for key in jobs(plan) if not store.done(key)} == {
         task.steps[0].key,
         task.weights.step,
         stage.key,
     }
+
+
+def test_a_stage_under_way_starts_again_if_a_checkpoint_of_it_is_damaged(study):
+    _, plan, store = study
+    stage = plan.trials[0].steps[-1]
+    finish(plan, store, but=[stage.key, stage.exports[3]])
+    store.states(stage.key).mkdir(parents=True)
+    os.truncate(store.weights(stage.exports[1]) / "model.safetensors", 50)
+    assert list(mend(plan, store)) == [stage.exports[1]]
+    assert not store.states(stage.key).exists()
+
+
+def test_a_needed_checkpoint_whose_folder_is_gone_is_trained_again(study):
+    _, plan, store = study
+    task, stage = plan.trials[0].tasks[-2], plan.trials[0].steps[-1]
+    finish(plan, store, but=[task.weights.step, task.steps[0].key])
+    mend(plan, store)
+    assert not store.done(stage.key)

@@ -1,17 +1,23 @@
 """Studies in S3, against a real server. A store that has been pickled is a worker's, with its own cache."""
 
 import pickle
+import shutil
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from botocore.exceptions import EndpointConnectionError
 
+import tiltlab
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError, RunError
 from tiltlab.runtime import upkeep
+from tiltlab.seals import files_in
 from tiltlab.store import lease
 from tiltlab.store.bucket import Bucket, BucketError
 from tiltlab.store.bucket_store import BucketStore
@@ -153,3 +159,35 @@ def test_a_node_that_missed_an_eviction_is_cleared_at_the_end(s3, node, monkeypa
         ended = True
     assert not worker.folder(key).exists()
     assert worker.has_weights(key)
+
+
+def test_an_outage_of_a_minute_is_waited_out_by_every_thread(s3, monkeypatch):
+    bucket, tries, waits = Bucket.at(s3), Counter(), []
+
+    def outage(request, **_):
+        tries[request.url] += 1
+        if tries[request.url] < bucket.attempts:
+            raise EndpointConnectionError(endpoint_url=request.url)
+
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=waits.append))
+    bucket.client.meta.events.register("before-send.s3.PutObject", outage)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda name: bucket.call("put_object", name, Body=name), "abcdefgh"))
+    assert sorted(bucket.listing()) == list("abcdefgh")
+    assert sum(waits) / 8 > 60
+
+
+def test_earlier_results_open_from_the_bucket_and_a_lost_object_is_named(s3):
+    command = BucketStore.at(s3, "command")
+    with command.locked():
+        shutil.copytree(Path(__file__).parents[1] / "study/format-1", command.root, dirs_exist_ok=True)
+        command.share(files_in(command.root))
+        earlier = command.set_aside()
+    assert earlier == f"{s3}/earlier/1"
+    assert {"earlier/1/metrics.csv", "metrics.csv"} & command.bucket.listing().keys() == {
+        "earlier/1/metrics.csv"
+    }
+    key = tiltlab.load(earlier).measurements.key[0]
+    command.bucket.call("delete_object", f"steps/{key}/readings.parquet")
+    with pytest.raises(InputError, match=f"{key} is damaged"):
+        tiltlab.load(s3)

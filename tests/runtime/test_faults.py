@@ -173,7 +173,7 @@ def test_a_full_disk_ends_the_command_with_that_cause(story):
 
 def test_the_readings_are_those_of_an_undisturbed_run(story):
     assert (story.finished.status, story.finished.left) == (0, []), story.finished.output
-    assert "are cut off, so it is computed again" in story.finished.output
+    assert "is damaged (readings.parquet). It is computed again." in story.finished.output
     readings = tiltlab.load(story.out).readings
     one, twin = (
         readings[readings.arm == arm].drop(columns="arm").reset_index(drop=True) for arm in ("one", "twin")

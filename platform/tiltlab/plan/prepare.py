@@ -1,20 +1,25 @@
 """Puts into the study folder all that workers need, so that no node has to see the user's own files."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Callable, Collection
 from importlib.metadata import version
 
 from tiltlab.config.loading import Design
 from tiltlab.feedback.raters import distinct
 from tiltlab.feedback.sheets import write_sheet
+from tiltlab.plan.changes import keep_earlier
 from tiltlab.plan.inputs import Inputs
 from tiltlab.plan.trials import TINY_KEY, Plan
 from tiltlab.store.folder import Store
 from tiltlab.store.manifest import DataUse, Manifest
 
 PACKAGES = ("tiltlab", "torch", "transformers", "trl", "deepspeed", "ray", "scikit-learn")
+LOG = logging.getLogger(__name__)
 
 
-def prepare(design: Design, inputs: Inputs, plan: Plan, store: Store) -> Manifest:
+def prepare(
+    design: Design, inputs: Inputs, plan: Plan, store: Store, say: Callable[[str], None] = LOG.warning
+) -> Manifest:
     """torch and TRL are imported only for work still to do, so a finished study opens at once."""
     for step in plan.steps:
         if not store.done(step.goal):
@@ -45,6 +50,8 @@ def prepare(design: Design, inputs: Inputs, plan: Plan, store: Store) -> Manifes
         searched=plan.searched,
         choice=plan.choice,
     )
+    if notice := keep_earlier(manifest, store):
+        say(notice)
     store.write(store.manifest_file.name, manifest.model_dump_json(indent=1))
     return manifest
 

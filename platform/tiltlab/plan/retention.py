@@ -1,4 +1,4 @@
-"""Deletes the weights that `resources.keep` lets go, and has cut-off steps computed again."""
+"""Deletes the weights that `resources.keep` lets go, and has damaged steps computed again."""
 
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError
@@ -44,22 +44,29 @@ def tidy(plan: Plan, config: Config, store: Store) -> None:
         store.remove(store.states(key))
 
 
-def mend(plan: Plan, store: Store) -> list[str]:
-    """Reopens the steps whose files have been cut off, and gives their keys."""
-    if store.remote:  # An object is written whole or not at all.
-        return []
-    tables = {key for task in plan.tasks for step in task.steps for key in (step.key, step.items)}
-    tables |= {key for step in plan.steps for key in step.rows}
-    reopened = sorted(filter(store.damaged, tables))
-    for key in reopened:
+def mend(plan: Plan, store: Store) -> dict[str, str]:
+    """Reopens the damaged steps, and gives what is wrong with each."""
+    local, writers = store.local, plan.writers
+    found = local.damage()
+    for key in found:
         store.reopen(key)
-    trained_by = plan.writers
-    while damaged := list(filter(store.damaged, _awaited(plan, store))):
-        for key in damaged:
-            for part in (trained_by[key].key, trained_by[key].goal, key):
-                store.reopen(part)
-        reopened += damaged
-    return reopened
+    missing = (found.keys() & writers.keys()) | _never_to_come(plan, local)
+    while missing:
+        for key in missing:  # Only its whole stage writes a checkpoint, and that stage may need others.
+            store.reopen(writers[key].key)
+            store.reopen(writers[key].goal)
+        missing = _never_to_come(plan, local)
+    return found
+
+
+def _never_to_come(plan: Plan, store: Store) -> set[str]:
+    """The weights that are needed and not done, though their stage is."""
+    needed = plan.still_needed(store)
+    return {
+        key
+        for key, step in plan.writers.items()
+        if str(store.weights(key)) in needed and store.done(step.goal) and not store.done(key)
+    }
 
 
 def check_weights_remain(plan: Plan, store: Store) -> None:

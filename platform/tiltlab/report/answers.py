@@ -13,6 +13,7 @@ def section(layout: Layout, store: Store) -> Section | None:
     steps = {stage.key: (run, stage) for run in runs[::-1] for stage in run.stages if stage.name == "samples"}
     for key, (run, stage) in sorted(steps.items(), key=lambda step: step[1][1].round):
         if store.done(key):
+            store.check([key])
             sampled = store.rows(key)
             policy = f"{run.arm}, after round {stage.round - 1}" if stage.round > 1 else str(layout.baseline)
             drawn = random.Random(0).sample(sampled, min(len(sampled), SHOWN))

@@ -1,6 +1,9 @@
 """The files that a report consists of."""
 
+from collections.abc import Callable
 from pathlib import Path
+
+import pandas as pd
 
 from tiltlab.data.spreadsheet import csv_text
 from tiltlab.errors import InputError, suggest
@@ -8,21 +11,49 @@ from tiltlab.figures.blocks import Chart
 from tiltlab.figures.layout import Layout
 from tiltlab.report import drift
 from tiltlab.report.page import page, sections
+from tiltlab.store.folder import CURE
+from tiltlab.store.tables import lost
 from tiltlab.study.results import Study
+from tiltlab.wording import listed
 
 FIGURE_FORMATS = ("svg", "png", "pdf")
 
 
 def write_report(study: Study) -> Path:
     """Writes the tables and `report.html` into the study's folder, and returns the page."""
-    study.store.write("metrics.csv", csv_text(study.readings))
-    study.store.write("drift.csv", csv_text(study.drift))
-    study.store.write("contrasts.csv", csv_text(study.contrasts))
-    study.store.write("effects.csv", csv_text(study.effects))
-    for name, table in (study.derived | {"search": study.frontier}).items():
-        if len(table):
-            study.store.write(f"{name}.csv", csv_text(table))
-    return study.store.write("report.html", page(study))
+    if loss := loss_in(study):
+        raise InputError(loss)
+    files = {name: csv_text(table) for name, table in csv_tables(study).items()}
+    for name, text in (files | {"report.html": page(study)}).items():  # Nothing is written until all is made.
+        study.store.write(name, text)
+    return study.store.root / "report.html"
+
+
+def update_report(study: Study, say: Callable[[str], None]) -> None:
+    """At the end of some work, whose own failures are the errors to raise."""
+    if loss := loss_in(study):
+        say(loss)
+    else:
+        write_report(study)
+
+
+def loss_in(study: Study) -> str | None:
+    """Why a new report would hold less than the one in the folder."""
+    if not (keys := lost(study.store, study.measurements)):
+        return None
+    return f"The report is left as it is: it has results that are now missing from steps/ ({listed(keys)}). {CURE}"
+
+
+def csv_tables(study: Study) -> dict[str, pd.DataFrame]:
+    """By the name of their file."""
+    always = {
+        "metrics": study.readings,
+        "drift": study.drift,
+        "contrasts": study.contrasts,
+        "effects": study.effects,
+    }
+    others = {name: rows for name, rows in (study.derived | {"search": study.frontier}).items() if len(rows)}
+    return {f"{name}.csv": table for name, table in (always | others).items()}
 
 
 def export_figures(study: Study, folder: str | Path, format: str = "svg") -> list[Path]:

@@ -13,7 +13,8 @@ from tiltlab.study.results import Study
 from tiltlab.wording import counted, listed
 
 
-def page(study: Study) -> str:
+def page(study: Study, training_text: bool = True) -> str:
+    """`training_text` is whether to show the prompts that the rater ranked answers to."""
     templates = Environment(
         loader=PackageLoader("tiltlab.report"),
         autoescape=True,
@@ -28,12 +29,12 @@ def page(study: Study) -> str:
         name=study.manifest.name,
         facts=_facts(layout),
         findings=study.findings,
-        sections=sections(study, layout),
+        sections=sections(study, layout, training_text),
         config=yaml.safe_dump(study.manifest.config, allow_unicode=True, sort_keys=False),
     )
 
 
-def sections(study: Study, layout: Layout) -> list[Section]:
+def sections(study: Study, layout: Layout, training_text: bool = True) -> list[Section]:
     kinds = instruments_of(study.manifest)
     details = {name: Details(layout, name, study.store.tables) for name in study.readings.instrument.unique()}
     found = [
@@ -42,7 +43,7 @@ def sections(study: Study, layout: Layout) -> list[Section]:
         sweep.section(layout),
         *(kinds[name].section(one) for name, one in details.items()),
         training.section(layout),
-        answers.section(layout, study.store),
+        answers.section(layout, study.store) if training_text else None,
         _provenance(study),
     ]
     return [section for section in found if section]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from rich.console import Console
 
@@ -15,7 +15,7 @@ from tiltlab.plan.prepare import forget_failures, prepare
 from tiltlab.plan.progress import list_work
 from tiltlab.plan.retention import check_weights_remain, mend, tidy
 from tiltlab.plan.trials import TINY_KEY, Plan
-from tiltlab.report import write_report
+from tiltlab.report.files import update_report
 from tiltlab.runtime.cluster import connected
 from tiltlab.runtime.preflight import check_cluster, check_storage
 from tiltlab.runtime.terminal import every, logged, showing_progress
@@ -39,21 +39,19 @@ def execute(design: Design, inputs: Inputs, store: Store) -> Outcome:
     """Computes whatever the folder lacks. Failed steps are in the study's `failures`."""
     config = design.config
     with _blaming_a_full_disk(store), store.locked() as check_lock, logged(store.log_file) as console:
-        plan = _planned(design, inputs, store, console)
+        say = partial(console.print, soft_wrap=True)
+        plan = _planned(design, inputs, store, say)
         check_storage(plan, config, store)
         store.fetch(str(store.weights(TINY_KEY)))
-        for data in prepare(design, inputs, plan, store).data:
+        for data in prepare(design, inputs, plan, store, say).data:
             if data.dropped:
-                console.print(
-                    f"{data.source}, as {data.use}: left out {describe_dropped(data.dropped)}.",
-                    soft_wrap=True,
-                )
+                say(f"{data.source}, as {data.use}: left out {describe_dropped(data.dropped)}.")
         with Mirror(store.root, config.wandb) as mirror:
             with every(SECONDS_BETWEEN_MIRRORS, mirror.update):
                 plan = _compute(design, inputs, plan, store, console, check_lock)
             tidy(plan, config, store)
             study = Study(store.root)
-            write_report(study)
+            update_report(study, say)
     return Outcome(study, mirror.message)
 
 
@@ -82,11 +80,11 @@ def _compute(
     return plan
 
 
-def _planned(design: Design, inputs: Inputs, store: Store, console: Console) -> Plan:
+def _planned(design: Design, inputs: Inputs, store: Store, say: Callable[[str], None]) -> Plan:
     """Under the lock: until then another command could add results, which decide what is planned."""
-    plan = make_plan(design, inputs, store.local)
-    for key in mend(plan, store):
-        console.print(f"The files of {key} are cut off, so it is computed again.", soft_wrap=True)
+    plan = make_plan(design, inputs, store.intact)
+    for damage in mend(plan, store).values():
+        say(f"{damage} It is computed again.")
     return plan
 
 

@@ -21,7 +21,7 @@ from tiltlab.store.folder import Store
 
 def steps_table(plan: Plan, store: Store) -> Table:
     table = Table("Arm", "Seed", "To train", "Checkpoints to measure", "Cached", box=None)
-    cached = set(filter(store.local.done, plan.keys))
+    cached = set(filter(store.intact.done, plan.keys))
     seen = set(cached)
     for trial in plan.trials:
         steps = [step.kind for step in trial.steps if step.goal not in seen]

@@ -14,12 +14,14 @@ from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from tiltlab.redaction import redacted
+
 TRANSFERS = 8
 
 
 class BucketError(OSError):
     def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
+        super().__init__(redacted(message))
         self.code = code
 
 
@@ -41,6 +43,8 @@ class Bucket:
     name: str
     prefix: str
     """Empty, or ending in a slash."""
+    attempts: int = 10
+    """The waits between them double, and come to about four minutes."""
 
     @classmethod
     def at(cls, uri: str) -> Bucket:
@@ -52,7 +56,9 @@ class Bucket:
 
     @cached_property
     def client(self) -> Any:
-        config = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=10 * TRANSFERS)
+        # In the standard mode all threads share 35 retries, which an outage uses up within a second.
+        retries = {"mode": "legacy", "total_max_attempts": self.attempts}
+        config = Config(retries=retries, connect_timeout=10, max_pool_connections=10 * TRANSFERS)
         with self._translated():
             return boto3.Session().client("s3", config=config)
 

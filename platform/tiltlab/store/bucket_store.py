@@ -5,16 +5,17 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from filelock import FileLock
 
 from tiltlab.errors import InputError
+from tiltlab.redaction import redacted
 from tiltlab.seals import files_in
 from tiltlab.store.bucket import Bucket, BucketError, Stamp
-from tiltlab.store.folder import LOCK, MARKER, OWNED, Store
+from tiltlab.store.folder import LOCK, MARKER, OWNED, REPORT, Store
 from tiltlab.store.lease import leased
 
 if TYPE_CHECKING:
@@ -44,7 +45,9 @@ class BucketStore(Store):
 
     def check_ours(self) -> None:
         try:
-            names = self.bucket.listing().keys() - {LOCK}
+            names = replace(self.bucket, attempts=4).listing().keys() - {
+                LOCK
+            }  # A wrong address is told soon.
         except BucketError as error:
             raise InputError(f"Cannot open {error}") from None
         if names and not names & {OWNED, self.manifest_file.name}:
@@ -56,6 +59,9 @@ class BucketStore(Store):
         if not there.keys() - {LOCK}:
             shutil.rmtree(self.root, ignore_errors=True)
         self._prune(self.root / "steps", there)
+        for name in REPORT:
+            if name not in there:  # It was set aside, and must not be sent again.
+                (self.root / name).unlink(missing_ok=True)
 
         def wanted(name: str) -> bool:
             if name.startswith("steps/"):
@@ -105,7 +111,9 @@ class BucketStore(Store):
         return any(name.endswith(".safetensors") for name in self._listing(self.weights(key)))
 
     def fail(self, key: str, cause: str) -> None:
-        self.bucket.call("put_object", self.name(self.failure_file(key)), Body="" if self.full else cause)
+        self.bucket.call(
+            "put_object", self.name(self.failure_file(key)), Body="" if self.full else redacted(cause)
+        )
 
     def read(self, name: str) -> str | None:
         found = self.bucket.find("get_object", name)

@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 from uuid import uuid4
@@ -12,8 +14,11 @@ from uuid import uuid4
 from filelock import FileLock, Timeout
 
 from tiltlab.errors import InputError
-from tiltlab.seals import cut_off, files_in, seal, write_whole
+from tiltlab.redaction import masked, redacted
+from tiltlab.seals import FINDERS, files_in, seal, write_whole
+from tiltlab.store.damage import damaged_files
 from tiltlab.store.manifest import FORMAT, Manifest
+from tiltlab.wording import listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +26,9 @@ if TYPE_CHECKING:
 MARKER = "DONE"
 LOCK = ".lock"
 OWNED = ".tiltlab"
+EARLIER = "earlier"
+REPORT = ("report.html", "metrics.csv", "drift.csv", "contrasts.csv", "effects.csv", "search.csv")
+CURE = "Run the study again with the same --out, and that is computed again."
 FULL = "The disk is full. Free some space, and the same command resumes."
 FULL_BELOW_BYTES = 2**20
 
@@ -41,6 +49,17 @@ class Store:
         return Store(self.root)
 
     @property
+    def intact(self) -> Store:
+        """`local`, with its damaged steps taken as not done."""
+        return _Without(self.root, frozenset(self.local.damage()))
+
+    @cached_property
+    def home(self) -> Path:
+        """The folder that has its steps. Earlier results share those of the study that replaced them."""
+        earlier = self.root.parent.name == EARLIER and (self.root.parents[1] / "study.json").is_file()
+        return self.root.parents[1] if earlier else self.root
+
+    @property
     def manifest_file(self) -> Path:
         return self.root / "study.json"
 
@@ -54,10 +73,10 @@ class Store:
         return self.root / "replies"
 
     def name(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix()
+        return path.relative_to(self.root, walk_up=True).as_posix()
 
     def folder(self, key: str) -> Path:
-        return self.root / "steps" / key
+        return self.home / "steps" / key
 
     def history_file(self, key: str) -> Path:
         """A training stage's logged metrics: a JSON object to a line, each with its `step`."""
@@ -84,11 +103,11 @@ class Store:
         if self.full:  # Libraries report that in obscure ways, and there is room for an empty file only.
             self.failure_file(key).touch()
         else:
-            write_whole(self.failure_file(key), cause)
+            write_whole(self.failure_file(key), redacted(cause))
 
     def failure(self, key: str) -> str | None:
         cause = self.read(self.name(self.failure_file(key)))
-        return FULL if cause == "" else cause
+        return FULL if cause == "" else cause and redacted(cause)
 
     def failure_file(self, key: str) -> Path:
         return self.folder(key) / "FAILED"
@@ -110,15 +129,30 @@ class Store:
 
     def commit(self, key: str) -> None:
         files = [file for file in files_in(self.folder(key)) if not file.is_relative_to(self.states(key))]
-        seal(self.folder(key) / MARKER, files)
+        seal(self.folder(key) / MARKER, (file for file in files if file != self.failure_file(key)))
         self.share(files)
         self.share([self.folder(key) / MARKER])
         self.remove(self.states(key))
 
-    def damaged(self, key: str) -> bool:
-        """Whether a finished step's files have been cut off since. Weights that are gone whole were deleted."""
-        lost = cut_off(self.folder(key) / MARKER)
-        return any(self.has_weights(key) or not file.is_relative_to(self.weights(key)) for file in lost)
+    def damage(self, keys: Iterable[str] | None = None) -> dict[str, str]:
+        """For each finished step whose files have changed since, a sentence that names them."""
+        if keys is None:
+            keys = sorted(marker.parent.name for marker in self.home.glob(f"steps/*/{MARKER}"))
+        found = {}
+        for key in dict.fromkeys(keys):
+            folder, weights = self.folder(key), self.weights(key)
+            files = damaged_files(folder / MARKER)
+            if not self.local.has_weights(key):  # Weights that are gone whole were deleted.
+                files = [file for file in files if not file.is_relative_to(weights)]
+            if files:
+                names = listed(file.relative_to(folder) for file in files)
+                found[key] = f"The step {key} is damaged ({names})."
+        return found
+
+    def check(self, keys: Iterable[str]) -> None:
+        """Before these steps are read."""
+        if found := self.damage(keys):
+            raise InputError(" ".join([*list(found.values())[:3], CURE]))
 
     def reopen(self, key: str) -> None:
         """Has a step computed again from its start."""
@@ -174,9 +208,12 @@ class Store:
             yield lambda: None
 
     def check_ours(self) -> None:
+        if self.home != self.root:
+            raise InputError(f"{self} holds earlier results, which are only read. Give --out {self.home}.")
+        used = any(not path.name.startswith(FINDERS) for path in self.root.glob("*"))
         if self.manifest_file.exists():
             self.manifest()
-        elif self.root.is_file() or (any(self.root.glob("*")) and not (self.root / OWNED).exists()):
+        elif self.root.is_file() or (used and not (self.root / OWNED).exists()):
             raise InputError(f"{self} already exists and is not a study folder. Choose another --out.")
 
     @contextmanager
@@ -194,9 +231,13 @@ class Store:
         try:
             fields = json.loads(self.manifest_file.read_bytes())
             if fields["format"] <= FORMAT:
-                return Manifest.model_validate(fields)
+                clean = masked(fields["config"]) == fields["config"]  # Version 0.1.0 saved any setting.
+                return Manifest.model_validate(fields if clean else masked(fields))
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.manifest_file} is not the manifest of a study: {error}") from error
+            raise InputError(
+                f"{self.manifest_file} is not the manifest of a study: {error}\n"
+                "If it was damaged, delete it and run the study again."
+            ) from None
         raise InputError(
             f"{self} has format {fields['format']}, and this tiltlab reads {FORMAT}. Upgrade it."
         )
@@ -204,6 +245,18 @@ class Store:
     def write(self, name: str, text: str) -> Path:
         """Replaces a file at the top of the folder."""
         return write_whole(self.root / name, text)
+
+    def set_aside(self) -> str:
+        """Keeps the manifest and the report in a new folder under `earlier/`, and gives its address."""
+        names = (f"{EARLIER}/{number}" for number in count(1))
+        name = next(name for name in names if not self.read(f"{name}/study.json"))
+        (self.root / name).mkdir(parents=True, exist_ok=True)
+        report = [file for file in map(self.root.joinpath, REPORT) if file.exists()]
+        self.share([shutil.copyfile(file, self.root / name / file.name) for file in report])
+        self.write(f"{name}/study.json", self.manifest().model_dump_json(indent=1))
+        for file in report:
+            self.remove(file)
+        return f"{self}/{name}"
 
     @contextmanager
     def nonce(self) -> Iterator[str]:
@@ -247,4 +300,12 @@ class Store:
     def tables(self, key: str) -> dict[str, pd.DataFrame]:
         import pandas as pd
 
-        return {path.stem: pd.read_parquet(path) for path in sorted(self.folder(key).glob("*.parquet"))}
+        return {path.stem: pd.read_parquet(path) for path in sorted(self.folder(key).glob("[!.]*.parquet"))}
+
+
+@dataclass(frozen=True)
+class _Without(Store):
+    keys: frozenset[str]
+
+    def done(self, key: str) -> bool:
+        return key not in self.keys and super().done(key)

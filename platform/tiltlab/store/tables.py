@@ -1,9 +1,13 @@
 """What a folder holds of some runs, as tidy tables."""
 
+from io import StringIO
+
 import pandas as pd
 import pyarrow.parquet as pq
 
-from tiltlab.store.folder import Store
+from tiltlab.data.spreadsheet import csv_text
+from tiltlab.store.damage import damaged_files
+from tiltlab.store.folder import MARKER, Store
 from tiltlab.store.manifest import Run
 
 RUN = ["arm", "seed"]
@@ -36,6 +40,7 @@ def sampled(store: Store, planned: pd.DataFrame) -> pd.DataFrame:
 
 def joined(store: Store, places: pd.DataFrame, name: str) -> pd.DataFrame:
     """Each row of `places`, with every row of the table of that `name` under its `key`."""
+    store.check(places.key)
     files = {key: store.folder(key) / f"{name}.parquet" for key in places.key}
     tables = {key: pq.ParquetFile(file).read().to_pandas() for key, file in files.items() if file.exists()}
     if not tables:
@@ -47,6 +52,8 @@ def joined(store: Store, places: pd.DataFrame, name: str) -> pd.DataFrame:
 
 def training(store: Store, runs: list[Run]) -> pd.DataFrame:
     """What the trainers logged, a row for each run, stage and step."""
+    stages = (stage.key for run in runs for stage in run.stages)
+    store.check(key for key in stages if _history_is_damaged(store, key))
     rows = [
         {**logged, "arm": run.arm, "seed": run.seed, "round": stage.round, "stage": stage.name}
         for run in runs
@@ -57,6 +64,24 @@ def training(store: Store, runs: list[Run]) -> pd.DataFrame:
         return pd.DataFrame(columns=PLACE[:-1])
     # A resumed stage logs some steps again, and the later entry is the one that counted.
     return pd.DataFrame(rows).groupby(PLACE[:-1], sort=False, as_index=False).last()
+
+
+def _history_is_damaged(store: Store, key: str) -> bool:
+    return store.history_file(key) in damaged_files(store.folder(key) / MARKER)
+
+
+def lost(store: Store, planned: pd.DataFrame) -> list[str]:
+    """The keys of the `planned` measurements that `metrics.csv` has, and the steps no longer do."""
+    file, place = store.root / "metrics.csv", [*RUN, "checkpoint", "instrument"]
+    if planned.done.all() or not file.exists():
+        return []
+    # The names as that file writes them.
+    written, missing = (
+        pd.read_csv(source, usecols=place, dtype=str)
+        for source in (file, StringIO(csv_text(planned[~planned.done])))
+    )
+    found = missing.assign(key=planned.key[~planned.done].to_numpy()).merge(written.drop_duplicates())
+    return list(found.key.unique())
 
 
 def failures(store: Store, runs: list[Run]) -> pd.DataFrame:
