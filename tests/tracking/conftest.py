@@ -182,8 +182,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.uploads[unquote(self.path.removeprefix("/upload/"))] = content
-        self._reply(200, {})
+        name = unquote(self.path.removeprefix("/upload/"))
+        if status := self.server.refuse(
+            "table" if name.endswith(".table.json") and "/media/" in name else "file"
+        ):
+            return self._reply(status, {})
+        self.server.uploads[name] = content
+        return self._reply(200, {})
 
     def _reply(self, status, answer):
         content = json.dumps(answer).encode()

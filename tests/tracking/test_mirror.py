@@ -11,8 +11,9 @@ import pytest
 
 from tiltlab.config.wandb import Wandb
 from tiltlab.report import write_report
+from tiltlab.store.manifest import Stage
 from tiltlab.study.results import Study
-from tiltlab.tracking import Mirror
+from tiltlab.tracking import Mirror, publish
 
 
 def mirrored(folder, **settings):
@@ -30,6 +31,11 @@ def until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def workers():
+    """Other tests' servers are children too."""
+    return [child for child in psutil.Process().children() if "tiltlab.tracking.worker" in child.cmdline()]
 
 
 def slots(folder):
@@ -73,7 +79,7 @@ def test_offline_runs_match_the_csv_files_and_sync_without_repeats(folder, serve
     files = {file: file.stat().st_mtime_ns for file in folder.root.rglob("*")}
     with Mirror(folder.root, Wandb()) as again:
         again.update()
-        assert psutil.Process().children() == []
+        assert workers() == []
     assert again.message == message
     assert files == {file: file.stat().st_mtime_ns for file in folder.root.rglob("*")}
 
@@ -112,7 +118,7 @@ def test_late_results_and_a_crash_leave_one_run_with_one_value_a_step(folder, se
         folder.train(steps=20).measure(10)
         mirror.update()
         until(lambda: "tilt 1" in slots(folder))
-        (worker,) = psutil.Process().children()
+        (worker,) = workers()
         for process in [*worker.children(), worker]:
             process.send_signal(signal.SIGKILL)
         assert 10 not in dict(curve(server.history(run), "tilt/bundled/tilt"))
@@ -173,6 +179,13 @@ def test_a_refused_upload_is_told_and_the_runs_are_kept_offline(folder, server, 
     assert len(list(folder.root.glob("wandb/offline-run-*"))) == 1
 
 
+def test_a_refused_table_is_told(folder, server, log_in):
+    log_in()
+    server.refuse = lambda operation: operation == "table" and 403
+    cause = mirrored(folder.plan().train().measure()).splitlines()[0]
+    assert cause.startswith("W&B has not been updated: the server refused an upload") and "403" in cause
+
+
 @pytest.mark.parametrize(("variable", "mode"), [("online", "disabled"), ("disabled", "auto")])
 def test_disabled_writes_nothing(folder, monkeypatch, variable, mode):
     monkeypatch.setenv("WANDB_MODE", variable)
@@ -189,3 +202,23 @@ def test_a_folder_that_cannot_be_written_does_not_stop_the_study(folder):
 def test_a_name_that_wandb_would_refuse_is_refused_at_once(name):
     with pytest.raises(ValueError, match="1 to 128 characters"):
         Wandb(project=name)
+
+
+def test_no_training_text_and_no_secret_of_an_old_study_is_sent(folder, server, log_in):
+    log_in()
+    folder.plan().train().measure(0, 10, 20)
+    [run] = folder.manifest.runs
+    run = run.model_copy(update={"stages": [*run.stages, Stage(name="samples", round=1, key="samples-1")]})
+    config = {"sft": {"trainer": {"hub_token": "PRIVATE-token"}}}
+    folder.write_manifest(folder.manifest.model_copy(update={"runs": [run], "config": config}))
+    row = {"prompt": [1], "question": "PRIVATE prompt", "texts": ["PRIVATE answer"]}
+    folder.store.save_rows("samples-1", [row], {})
+    folder.store.fail(run.checkpoints[-1].measurements["tilt"], "KeyError: 'PRIVATE row'")
+    (folder.root / "round-1.csv").write_text("prompt\nPRIVATE sheet\n")
+    page = write_report(Study(folder.root)).read_text()
+    assert ["PRIVATE prompt" in page, "PRIVATE row" in page, "PRIVATE-token" in page] == [True, True, False]
+    publish(folder.root)
+    [artifact] = (each for each in server.artifacts.values() if each["artifactTypeName"] == "study")
+    assert {"report.html", "metrics.csv", "study.json"} <= set(artifact["files"])
+    assert "The step tilt of ppo-30 failed" in repr(server.reports)
+    assert "PRIVATE" not in repr([server.uploads, server.runs, server.reports])

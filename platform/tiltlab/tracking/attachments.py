@@ -8,11 +8,12 @@ from typing import Any
 import pandas as pd
 import wandb
 
+from tiltlab.data.spreadsheet import csv_text
 from tiltlab.store.folder import MARKER, Store
 from tiltlab.store.manifest import Manifest, Run
 from tiltlab.store.tables import RUN
 from tiltlab.study.results import Study
-from tiltlab.tracking.contents import is_complete, outputs, step_keys
+from tiltlab.tracking.contents import WITHHELD, is_complete, step_keys
 from tiltlab.tracking.history import key, of_run
 
 
@@ -65,15 +66,27 @@ def as_table(rows: pd.DataFrame) -> wandb.Table:
 
 def results(study: Study, run_id: str) -> wandb.Artifact:
     """The study folder without its models and training data. `tiltlab.load` opens a download of it."""
+    from tiltlab.report.files import csv_tables  # Slow to import, and needed by one run, at its end.
+    from tiltlab.report.page import page
+
     store = study.store
     artifact = wandb.Artifact(_artifact_name(study.manifest.name, run_id), type="study")
-    files = [store.manifest_file, *outputs(store)]
+    texts = {store.manifest_file.name: study.manifest.model_dump_json(indent=1)}
+    if (store.root / "report.html").exists():
+        texts["report.html"] = page(study, training_text=False)
+        texts |= {name: csv_text(table) for name, table in csv_tables(study).items()}
+    files = []
     for step in dict.fromkeys(step for run in study.manifest.runs for step in step_keys(run)):
-        files += [store.history_file(step), store.failure_file(step)]
-        if store.done(step):
-            files += [*store.folder(step).glob("*.parquet"), store.folder(step) / MARKER]
+        files.append(store.history_file(step))
+        if store.failure(step):
+            texts[store.failure_file(step).relative_to(store.home).as_posix()] = WITHHELD
+        if store.done(step) and not (store.folder(step) / "rows.json").exists():
+            files += [*store.folder(step).glob("[!.]*.parquet"), store.folder(step) / MARKER]
+    for name, text in texts.items():
+        with artifact.new_file(name, "wb") as new:
+            new.write(text.encode())
     for file in filter(lambda file: file.exists(), files):
-        name = file.relative_to(store.root).as_posix()
+        name = file.relative_to(store.home).as_posix()
         fixed = file.suffix == ".parquet"  # Only what may yet change is copied before it is sent.
         artifact.add_file(str(file), name, skip_cache=True, policy="immutable" if fixed else "mutable")
     return artifact

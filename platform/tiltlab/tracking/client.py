@@ -1,6 +1,7 @@
 """Logging in, opening a run, and the ways in which the W&B client fails."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ from urllib.parse import quote
 import wandb
 
 from tiltlab.config.wandb import Wandb
-from tiltlab.errors import InputError, RunError
+from tiltlab.errors import InputError, RunError, refuse_secrets
+from tiltlab.redaction import redacted
+from tiltlab.seals import write_whole
 
 SETTINGS: dict[str, Any] = {
     "reinit": "create_new",
@@ -27,7 +30,9 @@ SETTINGS: dict[str, Any] = {
     "save_code": False,
     "console": "off",
 }
-LOST = re.compile(r'"msg":"(filestream: fatal error|sender: failed to log artifact|runfiles: .* error)')
+LOST = re.compile(
+    r'"level":"ERROR[^"]*","msg":"(filestream: fatal error|sender: failed to log artifact|runfiles: |file transfer: )'
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Destination:
 
 def connect(settings: Wandb) -> Destination | None:
     """Where runs go, by the study's settings and the user's own for W&B. None if it is disabled."""
+    # The client writes its address to its logs, which are in the study's folder.
+    refuse_secrets({name: os.environ.get(name) for name in ("WANDB_BASE_URL", "WANDB_APP_URL")})
     client = wandb.setup().settings
     if client.mode == "disabled":
         return None
@@ -88,4 +95,11 @@ def check_uploads(run: wandb.Run) -> None:
     """When the server refuses an upload, the client only logs it, and the run seems to finish well."""
     for line in Path(run.settings.log_internal).read_text(encoding="utf-8").split("\n")[:-1]:
         if LOST.search(line):
+            redact_log(run)
             raise RunError(f"the server refused an upload ({json.loads(line)['msg']})")
+
+
+def redact_log(run: wandb.Run) -> None:
+    """Once it has been read for the last time. It has the signed address of any upload that went wrong."""
+    log = Path(run.settings.log_internal)
+    write_whole(log, redacted(log.read_text(encoding="utf-8")))

@@ -1,12 +1,12 @@
 """Which files of a study folder are its results, and a cheap way to see that they have changed."""
 
 import hashlib
-from pathlib import Path
 
 from tiltlab.store.folder import Store
 from tiltlab.store.manifest import Run
 
-OUTPUTS = ("*.csv", "report.html")
+WITHHELD = "The cause is kept in the study's folder."
+"""In place of why a step failed: an error may quote a training row."""
 
 
 def digest(value: object) -> str:
@@ -20,10 +20,6 @@ def step_keys(run: Run) -> list[str]:
 
 def is_complete(store: Store, run: Run) -> bool:
     return all(map(store.done, step_keys(run)))
-
-
-def outputs(store: Store) -> list[Path]:
-    return sorted(file for pattern in OUTPUTS for file in store.root.glob(pattern))
 
 
 def run_progress(store: Store, run: Run) -> str:

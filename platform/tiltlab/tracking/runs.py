@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from tiltlab.store.manifest import Run
 from tiltlab.study.results import Study
 from tiltlab.tracking import attachments, history
-from tiltlab.tracking.client import Destination, check_uploads, open_run
+from tiltlab.tracking.client import Destination, check_uploads, open_run, redact_log
 from tiltlab.tracking.contents import digest, is_complete, progress, run_progress
 from tiltlab.tracking.ledger import Ledger
 from tiltlab.tracking.process import home
@@ -121,6 +121,7 @@ class MirroredRun:
                 client.log_artifact(model)
         client.finish(exit_code=0 if is_complete(self._store, self.run) else 1)
         check_uploads(client)
+        redact_log(client)
         self._client = None
         self.ledger.delivered = self._mirrored
         self.ledger.write(self._file)

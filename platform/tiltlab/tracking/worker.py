@@ -8,13 +8,15 @@ import shlex
 import sys
 import traceback
 from collections import Counter
+from pathlib import Path
 from urllib.parse import quote
 
 from tiltlab.errors import InputError
+from tiltlab.redaction import redacted
 from tiltlab.store.manifest import Run
 from tiltlab.study.results import Study
 from tiltlab.tracking.client import connect
-from tiltlab.tracking.contents import is_complete, step_keys
+from tiltlab.tracking.contents import WITHHELD, is_complete, step_keys
 from tiltlab.tracking.process import FINISH, Outcome, Request, home
 from tiltlab.tracking.runs import MirroredRun
 
@@ -22,7 +24,7 @@ from tiltlab.tracking.runs import MirroredRun
 def serve(request: Request) -> str:
     if not (destination := connect(request.settings)):
         return ""
-    study = Study(request.folder)
+    study = _without_causes(request.folder)
     runs = [MirroredRun(study, run, destination, verify=request.report) for run in study.manifest.runs]
     users = Counter(step for run in study.manifest.runs for step in set(step_keys(run)))
     last = False
@@ -30,7 +32,7 @@ def serve(request: Request) -> str:
         orders = os.read(sys.stdin.fileno(), 2**16)
         last = not orders or FINISH in orders  # No orders: the study's process has died.
         seen = [(each, is_complete(study.store, each.run), each.state()) for each in runs]
-        study = Study(request.folder)
+        study = _without_causes(request.folder)
         for each, complete, state in seen:
             if last or complete or each.leads or _has_begun(study, each.run, users):
                 each.update(study, state, finish=last or (complete and not each.leads))
@@ -47,6 +49,12 @@ def serve(request: Request) -> str:
     return message
 
 
+def _without_causes(folder: Path) -> Study:
+    study = Study(folder)
+    study.failures = study.failures.assign(cause=WITHHELD)
+    return study
+
+
 def _has_begun(study: Study, run: Run, users: Counter[str]) -> bool:
     """A shared base model gives every run a reading at once, which is no reason to open them all."""
     return any(users[step] == 1 and study.store.folder(step).exists() for step in step_keys(run))
@@ -57,8 +65,8 @@ def main() -> None:
     try:
         outcome = Outcome(status="done", message=serve(Request.model_validate_json(sys.argv[1])))
     except Exception as error:
-        traceback.print_exc()
-        cause = " ".join(str(error).split()) or type(error).__name__
+        print(redacted(traceback.format_exc()), file=sys.stderr, flush=True)
+        cause = " ".join(redacted(str(error)).split()) or type(error).__name__
         outcome = Outcome(status="refused" if isinstance(error, InputError) else "failed", message=cause)
     try:
         print(outcome.model_dump_json(), file=answers, flush=True)
