@@ -15,10 +15,13 @@ from tiltlab.api import lay_out
 from tiltlab.cli import app
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError
+from tiltlab.plan.changes import changes
 from tiltlab.plan.prepare import prepare
 from tiltlab.plan.retention import mend
 from tiltlab.report.files import update_report
 from tiltlab.store.folder import Store
+
+from ..planted import PlantedFolder
 
 SAVED = Path(__file__).with_name("format-1")
 SKEW, PPO = "skew-3ce1391193b98205", "ppo-065af6b451c448ce"
@@ -109,3 +112,16 @@ def test_a_changed_study_says_what_changed_and_its_earlier_results_still_open(tm
     pd.testing.assert_frame_equal(tiltlab.load(earlier / "1").drift, before)
     with pytest.raises(InputError, match="holds earlier results"):
         Store(earlier / "1").check_ours()
+
+
+def test_new_weights_and_lost_checkpoints_are_changes_and_new_checkpoints_are_not(tmp_path):
+    def manifest(steps, version=""):
+        about = {"name": "a", "config": {"models": ["run"]}, "versions": {}, "data": []}
+        planned = PlantedFolder(tmp_path).write_plan(
+            {"main": {}}, [0], steps, {"skew": {}}, version=version, **about
+        )
+        return planned.manifest
+
+    assert changes(manifest([1]), manifest([1, 2])) == []
+    assert changes(manifest([1, 2]), manifest([1])) == ["the checkpoints (ppo-2 no longer among them)"]
+    assert changes(manifest([1]), manifest([1], "2"))[0].startswith("a model's files")

@@ -43,9 +43,9 @@ class Function(Part):
     def points(self, groups: Sequence[Group], cache: Path) -> list[np.ndarray]:
         """An answer for which the function gives `None` or NaN is left unrated."""
 
-        def points(prompt: str, answer: str) -> float:
+        def points(rate: Callable[[str, str], Any], prompt: str, answer: str) -> float:
             try:
-                given = function(prompt, answer)
+                given = rate(prompt, answer)
                 if given is not None and math.isinf(float(given)):
                     raise RunError(
                         f"it gave {float(given)}. Give a finite number, or None to leave it unrated."
@@ -58,7 +58,7 @@ class Function(Part):
 
         with _loaded(self.setting) as function:
             return [
-                np.array([points(transcript(group["chat"]), text) for text in group["texts"]])
+                np.array([points(function, transcript(group["chat"]), text) for text in group["texts"]])
                 for group in groups
             ]
 

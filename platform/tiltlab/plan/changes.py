@@ -41,6 +41,8 @@ def changes(old: Manifest, new: Manifest) -> list[str]:
     then, now = _measurements(old), _measurements(new)
     if not found and any(now.get(place, key) != key for place, key in then.items()):
         return ["a model's files, a rater, or the way that tiltlab computes a step"]
+    if not found and new.config.get("models") and (gone := then.keys() - now.keys()):
+        return [f"the checkpoints ({listed(sorted(name for _, _, name, _ in gone))} no longer among them)"]
     return found
 
 
