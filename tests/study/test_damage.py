@@ -75,12 +75,12 @@ def test_one_changed_digit_is_noticed(tmp_path):
     assert list(store.damage()) == ["rows-1"]
 
 
-def test_cut_weights_are_named_and_trained_again(store, caplog):
+def test_damaged_steps_are_reopened_and_stay_named_until_they_are_computed(store, caplog):
     cut(store.weights(f"{PPO}-1") / "model.safetensors")
     cut(store.folder(SKEW) / "readings.parquet")
     plan = laid_out(store)[2]
     assert list(mend(plan, store)) == [f"{PPO}-1", SKEW]
-    assert {key for key in plan.keys if not store.done(key)} == {PPO, SKEW}
+    assert (store.done(f"{PPO}-1"), store.done(SKEW), store.damage()) == (False, False, {})
     tiltlab.load(store.root)
     assert f"The step {SKEW} is missing" in caplog.text
 
@@ -102,7 +102,9 @@ def test_a_changed_study_says_what_changed_and_its_earlier_results_still_open(tm
     store, said = Store(shutil.copytree(SAVED, tmp_path / "study")), []
     before = tiltlab.load(store.root).drift
     for overrides in ([], ["resources.keep=final"], ["align.kl_coef=0.5"]):
-        prepare(*laid_out(store, *overrides), said.append)
+        manifest = prepare(*laid_out(store, *overrides), said.append)
+        if not store.done(key := manifest.runs[0].checkpoints[0].measurements["skew"]):
+            store.save_tables(key, store.tables(SKEW))
     earlier = store.root / "earlier"
     assert said == [
         f"Changed since the last run: only ([] → ['skew']). The earlier results are in {earlier / '1'}.",
