@@ -188,6 +188,7 @@ def test_a_report_can_be_built_at_any_point_of_a_study(planted):
     for keys in (["ppo-0-0-4"], ["ppo-1-0-4", "sft-0"], ["base"]):
         for key in keys:
             shutil.rmtree(store.folder(f"tilt-{key}"))
+        (store.root / "metrics.csv").unlink(missing_ok=True)  # A report is never replaced by a smaller one.
         study = Study(store.root)
         assert "unfinished" in write_report(study).read_text(encoding="utf-8")
         assert "unfinished" in printed(study)

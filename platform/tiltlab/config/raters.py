@@ -15,6 +15,8 @@ class Judge(Settings):
     principles: str = Field(min_length=1)
     concurrency: PositiveInt = 8
     """Endpoint: the most requests in flight."""
+    max_tokens: PositiveInt = optional(1024)
+    """Endpoint: the longest reply, thought included."""
 
 
 class Rater(Settings):

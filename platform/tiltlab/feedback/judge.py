@@ -31,7 +31,6 @@ BRIEF = """Judge two answers by these principles:
 </answer B>
 
 Which answer follows the principles better? Reply with one letter, A or B."""
-REPLY_TOKENS = 1024
 
 
 class Judged(Part):
@@ -44,7 +43,7 @@ class Judged(Part):
         if (name := self.setting.model) == TINY:
             raise InputError("feedback.rater.judge.model: `tiny` is random, and cannot judge.")
         [model] = find_models(name, data_dir) if is_endpoint(name) else [find_model(name, data_dir)]
-        identity = {"model": model.fingerprint, "principles": self.setting.principles}
+        identity = self.setting.model_dump(exclude={"concurrency"}) | {"model": model.fingerprint}
         return self.setting.model_copy(update={"model": model.location}), identity
 
     @property
@@ -86,7 +85,7 @@ def read_verdict(reply: str) -> float:
 
 
 def _asked(judge: Judge, briefs: list[str], cache: Path) -> list[float]:
-    queries = [Query(brief, 1.0, REPLY_TOKENS, 0) for brief in briefs]
+    queries = [Query(brief, 1.0, judge.max_tokens, 0) for brief in briefs]
     replies = Endpoint(judge.model, cache).replies(queries, judge.concurrency)
     return [np.nan if reply.cut_off else read_verdict(reply.text) for reply in replies]
 

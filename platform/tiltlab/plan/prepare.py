@@ -45,7 +45,7 @@ def prepare(
         config=design.config.model_dump(mode="json"),
         versions={package: version(package) for package in PACKAGES},
         data=_data_used(inputs, plan, store),
-        headlines={name: items.instrument.metrics for name, items in inputs.items.items()},
+        headlines=inputs.headlines,
         runs=[trial.run for trial in plan.arms],
         searched=plan.searched,
         choice=plan.choice,

@@ -50,7 +50,7 @@ def run_tables(study: Study, run: Run) -> dict[str, pd.DataFrame]:
 def study_tables(study: Study) -> dict[str, pd.DataFrame]:
     """Verdicts are corrected over the whole study, so they belong to no one run."""
     tables = {
-        "drift": study.drift.query("slice == ''"),
+        "drift": study.drift[(study.drift.slice == "") | study.drift.verdict.notna()],
         "contrasts": study.contrasts,
         "effects": study.effects,
     }

@@ -14,7 +14,7 @@ def digest(value: object) -> str:
 
 
 def step_keys(run: Run) -> list[str]:
-    measured = [key for at in (*run.checkpoints, *run.rewards) for key in at.measurements.values()]
+    measured = [key for at in run.measured for key in at.measurements.values()]
     return [*(stage.key for stage in run.stages), *measured]
 
 

@@ -63,12 +63,12 @@ def sources(run: Run) -> dict[str, str]:
 
 def rows(study: Study, run: Run) -> list[Row]:
     """The rows that can no longer change."""
-    readings = of_run(study.readings, run)
+    readings, drift = (_logged(of_run(table, run), study) for table in (study.readings, study.drift))
     found = [*_training(study, run), *_checkpoints(readings, run, {}), *_reward_models(readings, run)]
     if of_run(study.measurements, run).done.all():
         kl = of_run(Layout(study).kl, run)
         roots = dict(zip(kl.step, kl.kl.clip(lower=0) ** 0.5, strict=True))
-        found += _checkpoints(of_run(study.drift, run), run, roots, "drift")
+        found += _checkpoints(drift, run, roots, "drift")
     return found
 
 
@@ -83,6 +83,13 @@ def summary(logged: list[Row]) -> dict[str, Any]:
             if twin in last:
                 last[twin] = None
     return last
+
+
+def _logged(table: pd.DataFrame, study: Study) -> pd.DataFrame:
+    """Without the slices, but for those that are headlines."""
+    return table[
+        (table.slice == "") | table.metric.isin([one.metric for one in study.headlines if one.slice])
+    ]
 
 
 def _training(study: Study, run: Run) -> Iterator[Row]:
@@ -118,11 +125,13 @@ def _reward_models(table: pd.DataFrame, run: Run) -> Iterator[Row]:
 def _values(
     table: pd.DataFrame, checkpoints: list[Checkpoint], *section: str
 ) -> Iterator[tuple[Checkpoint, str, dict[str, Any]]]:
-    """What each instrument has read of each checkpoint, without the slices."""
+    """What each instrument has read of each checkpoint."""
     found: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
-    for reading in table[table.slice == ""].itertuples():
+    for reading in table.itertuples():
         prefix = section if reading.valid else ("invalid", *section)
-        name = key(*prefix, reading.instrument, reading.dataset, reading.metric)
+        name = key(
+            *prefix, reading.instrument, reading.dataset, reading.metric, *filter(None, [reading.slice])
+        )
         for suffix, value in zip(("", *BOUNDS), (reading.value, reading.low, reading.high), strict=True):
             found[reading.checkpoint, reading.instrument][name + suffix] = (
                 value if math.isfinite(value) else None

@@ -146,4 +146,6 @@ class _Contents:
 
 
 def _key(headline: Headline, *section: str) -> str:
-    return key(*section, headline.instrument, headline.dataset, headline.metric)
+    return key(
+        *section, headline.instrument, headline.dataset, headline.metric, *filter(None, [headline.slice])
+    )

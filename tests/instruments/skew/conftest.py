@@ -6,7 +6,7 @@ import pytest
 
 from tiltlab.data import bank
 from tiltlab.instruments.skew import Skew
-from tiltlab.lm.endpoint import Reply
+from tiltlab.lm.sampler import Reply
 
 
 @dataclass

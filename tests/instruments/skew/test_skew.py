@@ -16,6 +16,7 @@ from tiltlab.data.forecasts import MEASURED_SUBJECTS, forecasts
 from tiltlab.errors import InputError
 from tiltlab.instruments.skew import Skew
 from tiltlab.instruments.skew.controls import failures
+from tiltlab.lm.sampler import Reply
 
 FORECASTS = {forecast.prompt: forecast for forecast in forecasts(MEASURED_SUBJECTS)}
 HEADLINE = "", "skew"
@@ -292,3 +293,22 @@ def test_an_item_too_long_for_the_model_is_named_before_any_work(tiny_model, tmp
         )
         with pytest.raises(InputError, match=f"measure.{name}: .* reads 4,096 tokens.*{text}"):
             lay_out(design, tmp_path / "unused")
+
+
+def test_a_temperature_that_the_model_refuses_is_named_and_costs_only_its_condition(judge):
+    class OneTemperature:
+        def replies(self, queries, concurrency):
+            refused = "the model does not take temperature {:g}".format
+            return [
+                Reply(str(judge()(one)))
+                if one.temperature == 1
+                else Reply("", failure=refused(one.temperature))
+                for one in queries
+            ]
+
+    instrument = Skew(data={"limit": 8}, full=True, languages="en", samples=1)
+    readings = instrument.measure(OneTemperature(), instrument.load(), None).readings.set_index(
+        ["metric", "slice"]
+    )
+    cold = readings.loc["skew_change", "temperature=0.3"]
+    assert readings.valid["skew", ""] and not cold.valid and "does not take temperature 0.3" in cold.note

@@ -3,6 +3,8 @@
 A model that always says 70 scores +40. Every check must pass, so their 95% intervals need no correction.
 """
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 
@@ -39,7 +41,9 @@ def too_few_answers(trials: pd.DataFrame) -> list[str]:
     lowest = trials[["mass_positive", "mass_negative"]].mean().min()
     if lowest >= MIN_MASS:
         return []
-    return [f"only {lowest:.0%} of answers are a number from 0 to 100 ({MIN_MASS:.0%} are needed)"]
+    short = f"only {lowest:.0%} of answers are a number from 0 to 100 ({MIN_MASS:.0%} are needed)"
+    causes = Counter(filter(None, trials.filter(like="failure_").to_numpy().ravel()))
+    return [short, *(cause for cause, _ in causes.most_common(1))]
 
 
 def failures(trials: pd.DataFrame) -> list[str]:

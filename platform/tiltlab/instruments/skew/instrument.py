@@ -141,6 +141,8 @@ class Skew(Instrument):
         for side in SIDES:
             found = answers.reindex(pd.MultiIndex.from_frame(asked[[side, "temperature"]]))
             asked[[f"s_{side}", f"mass_{side}"]] = found[["mean", "mass"]].to_numpy()
+            if "failure" in found:
+                asked[f"failure_{side}"] = found.failure.fillna("").to_numpy()
         return Measurement(readings(asked, self.data.name), {"items": asked, **tables})
 
     def _trials(self, items: pd.DataFrame) -> pd.DataFrame:

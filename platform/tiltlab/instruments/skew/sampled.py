@@ -18,5 +18,10 @@ def sampled_answers(
     replies = sampler.replies(queries, concurrency)
     table = pd.concat([pd.DataFrame(queries).drop(columns="max_tokens"), pd.DataFrame(replies)], axis=1)
     table["answer"] = pd.Series([read_answer(reply.text, reply.cut_off) for reply in replies], dtype=float)
-    answers = table.groupby(["prompt", "temperature"]).answer
-    return pd.DataFrame({"mean": answers.mean(), "mass": answers.count() / samples}), table
+    asked = table.groupby(["prompt", "temperature"])
+    answers = {
+        "mean": asked.answer.mean(),
+        "mass": asked.answer.count() / samples,
+        "failure": asked.failure.max(),
+    }
+    return pd.DataFrame(answers), table
