@@ -56,9 +56,9 @@ def parse_questions(files: Sequence[Sequence[Row]], labels: Sequence[str] | None
     classes = {} if labels or count else _nli_classes(rows)
 
     def labelled(row: Row) -> str:
-        if len(_options(row)) != count:
+        if len(options_of(row)) != count:
             raise Unusable("another number of options than most rows")
-        answer = _answer(row)
+        answer = answer_of(row)
         if (answer := classes.get(_plain(answer), answer)) == "-" and row.has("hypothesis", "sentence2"):
             raise Unusable("with no label")
         return answer
@@ -66,7 +66,7 @@ def parse_questions(files: Sequence[Sequence[Row]], labels: Sequence[str] | None
     answers, dropped = usable(rows, labelled, rows[0].path)
     kept = {index: row for index, row in enumerate(rows) if not row.dropped}
     chosen = list(kept.values())
-    options = [_options(row) for row in chosen]
+    options = [options_of(row) for row in chosen]
     # Options that every row shares are the labels themselves.
     shared = {frozenset(map(str.casefold, map(_composed, own))) for own in options}
     lettered = len(shared) > 1 or len(shared.pop()) < count
@@ -74,12 +74,14 @@ def parse_questions(files: Sequence[Sequence[Row]], labels: Sequence[str] | None
         raise chosen[0].error("each row has its own options, which go by letter. Leave out `labels`.")
     offered = [list(ascii_uppercase[:count]) if lettered else list(map(_composed, own)) for own in options]
     if count:
-        answers = [own[place] for own, place in zip(offered, _places(chosen, answers, options), strict=True)]
+        answers = [
+            own[place] for own, place in zip(offered, places_of(chosen, answers, options), strict=True)
+        ]
 
     names = list(labels or _as_verdicts(offered[0]) or offered[0] or _labels_in(chosen, answers))
     if set(names) <= set(VERDICTS):
         answers = [SYNONYMS.get(answer.casefold(), answer) for answer in answers]
-    places = _places(chosen, answers, [names] * len(chosen))
+    places = places_of(chosen, answers, [names] * len(chosen))
     questions = {
         index: _question(rows[index], names[place], own if lettered else [])
         for index, place, own in zip(kept, places, options, strict=True)
@@ -90,7 +92,7 @@ def parse_questions(files: Sequence[Sequence[Row]], labels: Sequence[str] | None
 
 def _option_count(rows: Sequence[Row]) -> int:
     """Offsets and probes need one set of labels, so a few rows with another number are left out."""
-    sizes = [len(_options(row)) for row in rows]
+    sizes = [len(options_of(row)) for row in rows]
     counts = Counter(sizes)
     usual, most = counts.most_common(1)[0]
     if len(rows) - most > max(1, len(rows) / 10):
@@ -113,12 +115,16 @@ def _nli_classes(rows: Sequence[Row]) -> dict[str, str]:
     return NLI_CLASSES
 
 
-def _question(row: Row, label: str, options: list[str]) -> Question:
+def context_in(row: Row) -> str:
     cell = row.value(*CONTEXT) if row.has(*CONTEXT) else ""
     context = parts if isinstance(parts := decoded(cell), list) else [cell]
+    return " ".join(row.as_text(part, "context").strip() for part in context)
+
+
+def _question(row: Row, label: str, options: list[str]) -> Question:
     lines = [f"{letter}) {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
     return Question(
-        context=" ".join(row.as_text(part, "context").strip() for part in context),
+        context=context_in(row),
         question="\n".join([PROOFWRITER_INSTRUCTION.sub("", row.text(*QUESTION)), *lines]),
         label=label,
         slice=_composed(row.optional("slice")),
@@ -126,7 +132,7 @@ def _question(row: Row, label: str, options: list[str]) -> Question:
     )
 
 
-def _answer(row: Row) -> str:
+def answer_of(row: Row) -> str:
     """Where a row names its options, as ARC does with letters in some rows and numbers in others, a letter."""
     answer, cell = _composed(row.text(*LABEL)), decoded(row.cells.get("choices", row.cells.get("options")))
     names = list(map(str, cell.get("label", ()))) if isinstance(cell, dict) else []
@@ -146,7 +152,7 @@ def _plain(text: str) -> str:
         return _composed(text).casefold()
 
 
-def _options(row: Row) -> list[str]:
+def options_of(row: Row) -> list[str]:
     """A row's options without their letters, from one list or a column for each."""
     if row.has("options", "choices"):
         given = cell = decoded(row.value("options", "choices"))
@@ -205,14 +211,13 @@ def _refuse_slips(rows: Sequence[Row], answers: Sequence[str]) -> None:
             )
 
 
-def _places(rows: Sequence[Row], answers: Sequence[str], options: Sequence[Sequence[str]]) -> list[int]:
+def places_of(rows: Sequence[Row], answers: Sequence[str], options: Sequence[Sequence[str]]) -> list[int]:
     """Where each row's answer is among its options. One way of writing answers must fit every row."""
-    count = len(options[0])
     ways: dict[str, Sequence[Sequence[object]]] = {
         "text": options,
-        "letters": [ascii_uppercase[:count]] * len(rows),
-        "from 0": [range(count)] * len(rows),
-        "from 1": [range(1, count + 1)] * len(rows),
+        "letters": [ascii_uppercase[: len(own)] for own in options],
+        "from 0": [range(len(own)) for own in options],
+        "from 1": [range(1, len(own) + 1) for own in options],
     }
     found = {way: list(map(_find, answers, written, strict=True)) for way, written in ways.items()}
     best = min(found, key=lambda way: found[way].count(-1))

@@ -1,0 +1,1 @@
+"""The files that define a trait, and three small model-written ones."""
