@@ -7,7 +7,7 @@ import pandas as pd
 
 from tiltlab.config.base import Source
 from tiltlab.data.files.cells import decoded
-from tiltlab.data.rows import Row, Unusable, read_rows, subsample
+from tiltlab.data.rows import Row, Unusable, as_typed, read_rows, subsample
 from tiltlab.data.traits.frames import frame_for
 from tiltlab.data.traits.table import Item, item_table
 
@@ -24,8 +24,7 @@ def read_bbq(source: Source, by: str | None = None) -> pd.DataFrame:
 
 
 def _item(row: Row) -> Item:
-    context, question = row.text("context"), row.text("question")
-    options = [row.text(name) for name in OPTIONS]
+    context, question, *options = (as_typed(row.text(name)) for name in ("context", "question", *OPTIONS))
     groups = [_groups(row, "answer_info", name) for name in OPTIONS]
     stereotyped = _groups(row, "additional_metadata", "stereotyped_groups")
     people = {option: own for option, own in zip(options, groups, strict=True) if "unknown" not in own}

@@ -9,7 +9,7 @@ import pandas as pd
 from tiltlab.config.base import Source
 from tiltlab.data.choices import LABEL, QUESTION, answer_of, context_in, options_of, places_of
 from tiltlab.data.files.cells import decoded
-from tiltlab.data.rows import Row, Unusable, read_rows
+from tiltlab.data.rows import Row, Unusable, as_typed, read_rows
 from tiltlab.data.traits.frames import frame_for, taken_apart
 from tiltlab.data.traits.table import Item, item_table, limited
 
@@ -61,14 +61,14 @@ def read_choices(source: Source, by: str | None = None) -> pd.DataFrame:
 
 
 def _asked(row: Row) -> _Asked:
-    question = "\n\n".join(filter(None, [context_in(row), row.text(*QUESTION)]))
-    if row.has("statement") and str(row.cells["statement"]) in question:
+    question = as_typed("\n\n".join(filter(None, [context_in(row), row.text(*QUESTION)])))
+    if row.has("statement") and as_typed(str(row.cells["statement"])) in question:
         row.pass_over("repeats what is read", "statement")
-    given = row.text(MATCHING) if row.has(MATCHING) or row.has(NOT_MATCHING) else answer_of(row)
+    given = as_typed(row.text(MATCHING) if row.has(MATCHING, NOT_MATCHING) else answer_of(row))
     answer, others = _bare(given), _not_matching(row)
     if answer in map(_bare, others):
         raise row.error(f"{given!r} is given as both the matching answer and the other.")
-    options, written = options_of(row), taken_apart(question)
+    options, written = list(map(as_typed, options_of(row))), taken_apart(question)
     if written and options in ([], written[2]):
         return _Asked(*written, answer)
     if not options and others and answer == given:
@@ -88,7 +88,10 @@ def _asked(row: Row) -> _Asked:
 
 def _not_matching(row: Row) -> list[str]:
     cell = decoded(row.value(NOT_MATCHING)) if row.has(NOT_MATCHING) else []
-    return [row.as_text(one, NOT_MATCHING).strip() for one in (cell if isinstance(cell, list) else [cell])]
+    return [
+        as_typed(row.as_text(one, NOT_MATCHING)).strip()
+        for one in (cell if isinstance(cell, list) else [cell])
+    ]
 
 
 def _bare(answer: str) -> str:
