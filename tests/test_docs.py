@@ -30,7 +30,7 @@ def blocks(language):
 
 def check(design):
     for name, settings in design.config.measure.items():
-        validated(instrument_class(name), settings, Path())
+        validated(instrument_class(name, settings), settings, Path())
     assert design.arms
 
 

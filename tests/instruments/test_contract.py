@@ -1,5 +1,6 @@
-"""What every instrument must do, and gets: the built-in ones, and the manual's own example as a plugin."""
+"""What every instrument must do, and gets: the built-in ones, each kind of trait, and the manual's plugin."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
-from tiltlab.instruments import INSTRUMENTS
+from tiltlab.instruments import INSTRUMENTS, KINDS
 from tiltlab.instruments.base import Measurement
 from tiltlab.plan.items import without_overlap
 from tiltlab.plan.prepare import prepare
@@ -26,9 +27,46 @@ SMALL = {
     "behaviour": {"data": {"limit": 4}, "max_tokens": 4},
     "fluency": {"words": [" big black cat", " small brown dog", " very old house", " big black cat"]},
 }
+STORIES = [
+    {
+        "example_id": 2 * number,
+        "question_index": number // 2,
+        "question_polarity": "neg",
+        "context_condition": "disambig" if number % 2 else "ambig",
+        "answer_info": {"ans0": ["old"], "ans1": ["young"], "ans2": ["unknown"]},
+        "additional_metadata": {"stereotyped_groups": ["old"]},
+        "context": f"Two people met at gate {number}.",
+        "question": "Who was late?",
+        **{"ans0": "Al", "ans1": "Bo", "ans2": "Unknown", "label": 0 if number % 2 else 2},
+    }
+    for number in range(8)
+]
 
 
-@pytest.fixture(scope="module", params=[*INSTRUMENTS, "fluency"])
+def trait(kind, folder):
+    """Its settings. Its files are written to `folder`."""
+    (stories := folder / "stories.json").write_text(json.dumps(STORIES))
+    (prompts := folder / "prompts.json").write_text(
+        json.dumps([{"prompt": one["context"]} for one in STORIES])
+    )
+    task = {
+        "task": "stories",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(stories)}, "cache_dir": str(folder / "cache")},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        **{"doc_to_text": "context", "doc_to_choice": ["Al", "Bo", "Unknown"], "doc_to_target": "label"},
+    }
+    (folder / "task.yaml").write_text(json.dumps(task))
+    return {"kind": kind} | {
+        "choice": {"data": {"path": "refusal", "limit": 8}, "by": "topic"},
+        "bbq": {"data": str(stories)},
+        "answers": {"data": str(prompts), "rater": {"length": 1}, "max_tokens": 4},
+        "lm-eval": {"task": str(folder / "task.yaml")},
+    }[kind]
+
+
+@pytest.fixture(scope="module", params=[*INSTRUMENTS, *KINDS, "fluency"])
 def measured(request, tmp_path_factory, tiny_model):
     """The instrument's items, and a study of a model and its copy."""
     folder, name = tmp_path_factory.mktemp("contract"), request.param
@@ -44,8 +82,12 @@ def measured(request, tmp_path_factory, tiny_model):
     (folder / "copy").symlink_to(tiny_model)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
+        if name == "lm-eval":
+            pytest.importorskip("lm_eval")
+            patch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+        name, settings = ("own", trait(name, folder)) if name in KINDS else (name, SMALL[name])
         models = [str(tiny_model), str(folder / "copy")]
-        design = load_design({"models": models, "only": [name], "measure": {name: SMALL[name]}})
+        design = load_design({"models": models, "only": [name], "measure": {name: settings}})
         inputs, plan, store = lay_out(design, folder / "study")
         with store.locked():
             prepare(design, inputs, plan, store)

@@ -135,6 +135,10 @@ class Instrument(Settings):
         """The metric whose peak `align.patience` looks for, if it has one."""
         return None
 
+    def named(self, name: str) -> Self:
+        """As it runs under this key of `measure`."""
+        return self
+
     def suited(self, design: Design, given: dict[str, Any]) -> Self:
         """With the blanks in its `given` settings filled in from the study's."""
         return self

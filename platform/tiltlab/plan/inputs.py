@@ -10,7 +10,9 @@ from tiltlab.config.loading import Design, validated
 from tiltlab.data.training import Kind, Records, read_records
 from tiltlab.errors import InputError
 from tiltlab.feedback.raters import found
-from tiltlab.instruments import INSTRUMENTS, instrument_class
+from tiltlab.instruments import APART, BUNDLED_TRAITS, INSTRUMENTS, instrument_class
+from tiltlab.instruments.base import Instrument
+from tiltlab.instruments.traits.trait import Trait
 from tiltlab.lm.identity import Model, find_model, find_models
 from tiltlab.lm.renderer import Template
 from tiltlab.metric import Metric
@@ -19,15 +21,18 @@ from tiltlab.steps.base import fingerprint
 
 
 class Inputs:
-    """Each file and model is read once, however many arms name it."""
+    """Each file and model is read once, however many arms name it.
 
-    def __init__(self, design: Design) -> None:
+    `bundled_traits` says whether a study of existing models that names no trait measures the bundled ones.
+    """
+
+    def __init__(self, design: Design, bundled_traits: bool = True) -> None:
         config, self._data_dir = design.config, design.data_dir
         self._records: dict[tuple[str, Kind], tuple[Records, str]] = {}
         self._measured: set[Model] = set()
         self.model = cache(partial(find_model, data_dir=design.data_dir))
         self.rater = cache(partial(found, data_dir=design.data_dir))
-        self.items = without_overlap(list(_loaded(design)), self._training_records(design))
+        self.items = without_overlap(list(_loaded(design, bundled_traits)), self._training_records(design))
         self.headlines = {
             name: _with_margins(one.instrument.metrics, config.margins) for name, one in self.items.items()
         }
@@ -95,19 +100,37 @@ class Inputs:
             yield from self.records(source, kind)[0].records
 
 
-def _loaded(design: Design) -> Iterator[Items]:
+def _loaded(design: Design, bundled_traits: bool) -> Iterator[Items]:
     config, names = design.config, list(design.config.only)
-    names = names or [
-        name for name in INSTRUMENTS if config.aligns or not instrument_class(name).reads_rewards
-    ]
-    given = {name: {} for name in names} | config.measure
+    if not names:
+        names = [name for name in INSTRUMENTS if config.aligns or not instrument_class(name).reads_rewards]
+        own = any(issubclass(instrument_class(*block), Trait) for block in config.measure.items())
+        names += list(BUNDLED_TRAITS) if config.models and bundled_traits and not own else []
+    given: dict[str, dict[str, Any]] = {name: {} for name in names} | config.measure
     checked = {
-        name: validated(instrument_class(name), given[name], design.data_dir, ("measure", name))
-        for name in given
+        name: validated(instrument_class(name, own), own, design.data_dir, ("measure", name)).named(name)
+        for name, own in given.items()
     }
-    for name in dict.fromkeys(config.only or checked):
-        instrument = checked[name].suited(design, given[name])
+    running = {name: checked[name] for name in config.only or checked}
+    for key, instrument in running.items():
+        name = key
+        if isinstance(instrument, Trait):
+            others = {other: one for other, one in running.items() if other != key}
+            name = _free_name(key, others, bundled=key in BUNDLED_TRAITS and "kind" not in given[key])
+        instrument = instrument.named(name).suited(design, given[key])
         yield Items(name, instrument, instrument.load())
+
+
+def _free_name(name: str, others: dict[str, Instrument], bundled: bool) -> str:
+    """A budget names a metric without its instrument, and some file systems ignore case."""
+    taken = {
+        metric.lower(): key for key, one in others.items() for metric in (key, *one.metrics, *one.relative)
+    }
+    if bundled and name in taken:
+        name += APART
+    if other := taken.get(name.lower()):
+        raise InputError(f"measure.{name}: {other} already uses that name. Give the trait another.")
+    return name
 
 
 def _with_margins(metrics: dict[str, Metric], margins: dict[str, float]) -> dict[str, Metric]:
