@@ -19,9 +19,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCH ?= scoring activations ppo ppo-bf16 stages commands study more_items more_checkpoints
+BENCH ?= scoring traits activations ppo ppo-bf16 stages commands study more_items more_checkpoints
 PEERS := .venv-peers/bin
 run-scoring := $(PEERS)/python experiments/benchmarks/scoring.py
+run-traits := $(PEERS)/python experiments/benchmarks/traits.py
 # Most CPUs emulate bf16, so its sample is small.
 run-ppo-bf16 := $(BIN)/python experiments/benchmarks/ppo.py --precision bf16 --episodes 4 --prompt-tokens 24 --answer-tokens 4
 

@@ -62,7 +62,9 @@ def test_it_reads_what_measure_reads_and_leaves_training_unchanged(tiny_model, t
     watched = train(tiny_model, tmp_path / "watched", [callback])
     torch.testing.assert_close(watched, train(tiny_model, tmp_path / "alone", []), rtol=0, atol=0)
 
-    measured = tiltlab.measure([tiny_model, tmp_path / "alone"], SETTINGS, out=tmp_path / "study")
+    measured = tiltlab.measure(
+        [tiny_model, tmp_path / "alone"], SETTINGS, only="skew,readout,truth", out=tmp_path / "study"
+    )
     assert sorted(set(measured.readings.step)) == [0, 2, 4]
     assert measured.drift.query("metric == 'skew'").value.abs().max() > 0.1
     for table in ("readings", "drift"):
