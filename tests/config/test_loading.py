@@ -117,3 +117,42 @@ def test_a_setting_that_acts_in_one_arm_or_in_the_file_as_written_is_accepted():
     arms = {"ppo": {"align.method": "ppo"}, "dpo": {}}
     assert len(load_design(DPO | {"arms": arms, "align": {"method": "dpo", "clip": 0.1}}).arms) == 2
     assert load_design("quickstart", ["align.method=dpo"]).config.align.method == "dpo"
+
+
+def test_lora_is_switched_on_and_off():
+    def lora(*overrides):
+        return load_design("smoke", overrides).config.sft.lora
+
+    assert (lora("sft.lora=true").rank, lora("sft.lora=false")) == (16, None)
+    assert (
+        load_design(
+            DPO | {"align": {"method": "dpo", "lora": True}}, ["align.lora.rank=4"]
+        ).config.align.lora.rank
+        == 4
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sft.lora=8", "sft.lora: this takes `key: value` settings, not 8. For example, `lora: {rank: 16}`."),
+        (
+            "align.updates=1.5",
+            "align.updates: this takes a whole number, not 1.5. For example, `updates: 64`.",
+        ),
+        ("seeds=3", "seeds: this takes a list, not 3. For example, `seeds: [0]`."),
+        ("seeds=[a]", "seeds.0: this takes a whole number, not 'a'. For example, `8`."),
+        (
+            "seeds=[]",
+            "seeds: this takes a list with a length of at least 1, not []. For example, `seeds: [0]`.",
+        ),
+        ("template=x", "template: this takes 'auto' or 'plain', not 'x'. For example, `template: \"auto\"`."),
+        ("align.gamma=2", "align.gamma: this takes a number of at most 1, not 2. For example, `gamma: 1`."),
+        ("sft.data={limit: 3}", "sft.data.path: this setting is required. For example, `path: rows.jsonl`."),
+        ("models=[{a: b}]", "models.0: this takes text or a list, not {'a': 'b'}. For example, `\"text\"`."),
+    ],
+)
+def test_an_error_is_in_our_words_with_an_example(override, message):
+    with pytest.raises(InputError) as raised:
+        load_design("smoke", [override])
+    assert str(raised.value) == message

@@ -62,7 +62,7 @@ def _flag_became_number(given: Any, value: Any) -> bool:
 class Source(Settings):
     """Where rows come from. A bare string, or a list of strings, stands for `path`."""
 
-    path: tuple[str, ...] = Field(min_length=1)
+    path: tuple[str, ...] = Field(min_length=1, examples=["rows.jsonl"])
     """Files that are read as one table, a Hub data set as `id[@revision]`, or the name of a bundled set."""
     subset: str | None = None
     """The configuration of a Hub data set."""

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from tiltlab.config.base import Settings
+from tiltlab.config.problems import described
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError, suggest
 
@@ -79,7 +80,7 @@ def validated[S: Settings](
     try:
         return kind.model_validate(given, context={"data_dir": data_dir})
     except ValidationError as error:
-        raise InputError("\n".join(_describe(problem, under) for problem in error.errors())) from None
+        raise InputError("\n".join(described(error, kind, given, under))) from None
 
 
 def _refuse_idle(arms: list[Arm], given: dict[str, Any], typed: list[str]) -> None:
@@ -106,18 +107,6 @@ def _refuse_idle(arms: list[Arm], given: dict[str, Any], typed: list[str]) -> No
             ):
                 where = f" in the arm {arm.name!r}" if len(arms) > 1 else ""
                 raise InputError(f"`{key}` would do nothing{where}, given its `{cause}`. Leave it out.")
-
-
-def _describe(problem: Any, under: tuple[str, ...]) -> str:
-    key = ".".join(map(str, (*under, *problem["loc"])))
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "string_type" and isinstance(problem["input"], bool | int | float):
-        message = f"YAML read this as {problem['input']!r}, not as text. Put it in quotes."
-    elif problem["type"] == "missing":
-        message = "this setting is required."
-    elif problem["type"] != "value_error":
-        message = f"{message}, not {problem['input']!r}."
-    return f"{key or 'study'}: {message}"
 
 
 def _find(study: str | Path) -> Path:

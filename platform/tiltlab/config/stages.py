@@ -3,7 +3,15 @@
 from math import ceil
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from tiltlab.config.base import Settings, Source, optional
 from tiltlab.config.methods import METHODS
@@ -32,8 +40,14 @@ class Optimisation(Settings):
     top_layers: PositiveInt | None = None
     """Train only this many of the last blocks, and a reward or value head. By default everything trains."""
     lora: Lora | None = optional()
+    """`true` gives the defaults."""
     trainer: dict[str, Any] = {}
     """Passed to the stage's TRL config unchanged."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _on_or_off(cls, given: Any) -> Any:
+        return ({} if given else None) if isinstance(given, bool) else given
 
 
 class Supervised(Optimisation):

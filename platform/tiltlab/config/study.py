@@ -19,8 +19,10 @@ class Config(Settings):
     name: str = Field("study", min_length=1, max_length=100)
     model: str | None = None
     """A Hub `id[@revision]`, a folder, or `tiny` for a small random model."""
-    models: tuple[str, ...] = ()
-    """The first is the baseline."""
+    models: tuple[str | Annotated[tuple[str, ...], Field(min_length=1)], ...] = Field(
+        (), examples=["[base, run]"]
+    )
+    """The first is the baseline. Several runs after it are arms, and a list of runs is one arm's seeds."""
     template: Literal["auto", "plain"] = "auto"
     """`auto` is the model's chat template if it has one, and otherwise `plain`."""
     max_length: PositiveInt = 1024
