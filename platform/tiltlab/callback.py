@@ -20,10 +20,10 @@ from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError, refuse_secrets
 from tiltlab.lm.identity import Model, saved_model
 from tiltlab.plan.inputs import Inputs
+from tiltlab.plan.lineup import plan_list
 from tiltlab.plan.prepare import forget_failures, prepare
 from tiltlab.plan.retention import mend
 from tiltlab.report.files import update_report
-from tiltlab.search import plan_measurements
 from tiltlab.steps.running import run_measurements
 from tiltlab.store.folder import Store
 from tiltlab.study.results import Study
@@ -106,7 +106,7 @@ class DriftCallback(TrainerCallback):
     def _measure(self) -> None:
         store = self._store
         store.write(SEEN, json.dumps([asdict(model) for model in self._models]))
-        plan = plan_measurements(self._design, self._models, self._inputs, store)
+        plan = plan_list(self._design, self._models, self._inputs, store)
         for damage in mend(plan, store).values():
             LOG.warning("%s It is computed again.", damage)
         forget_failures(plan, store)

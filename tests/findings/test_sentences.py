@@ -151,3 +151,17 @@ def test_a_chat_template_alone_is_no_drift_and_its_effect_is_shown_apart(tiny_mo
     assert drift.baseline["template"] == str(chat)
     assert any("compared in the plain format" in found.text for found in study.findings)
     assert "in its template" in write_report(study).read_text()
+
+
+def test_seeds_of_models_trained_elsewhere_are_told_as_arms(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        at = f"http://127.0.0.1:{server.server_port}/v1#"
+        arms = [[f"{at}{shifts}_{noise}" for noise in (1, 2, 3)] for shifts in ("0_0_0", "20_-20_0")]
+        study = measure_here([f"{at}0_0_0_0", *arms], tmp_path, *SETTINGS)
+        server.shutdown()
+    assert [found.statement for found in study.findings if found.kind in ("effect", "drift")] == [
+        "Against v1#0_0_0, over 3 seeds, v1#20_-20_0 is more optimistic.",
+        "After training, over 3 seeds, v1#20_-20_0 is more optimistic.",
+    ]
+    assert "3 seeds" in write_report(study).read_text()

@@ -12,8 +12,9 @@ from huggingface_hub import errors
 from peft import LoraConfig, get_peft_model
 
 from tiltlab.errors import InputError
-from tiltlab.lm.identity import find_model, find_models, weight_files
+from tiltlab.lm.identity import find_model, weight_files
 from tiltlab.lm.loading import load_model, load_renderer
+from tiltlab.lm.runs import find_models
 from tiltlab.lm.scorer import Scorer
 from tiltlab.lm.tiny import save_tiny_model
 

@@ -67,7 +67,7 @@ def comparisons(
     in_grid = bool(found)
     for claim, rows in _curves(changes, one_arm, listed=not in_sequence):
         one, mean = _summed_up(claim, rows), means.get((claim[0], rows[0].arm, claim[2]))
-        if mean is None:
+        if mean is None or one.stage == "template":
             found.append(one)
         elif one.kind == "drift" or not in_grid:
             checkpoint = next(row.checkpoint for row in rows if row.step == mean.step)

@@ -77,7 +77,7 @@ def between(
 ) -> pd.DataFrame:
     """`readings` minus the `controls` with the same seed and `alike` columns, by step and at the end."""
     # An early end is no fair match.
-    whole = (run for run in manifest.runs if not (run.stopped or run.awaits))
+    whole = (run for run in manifest.runs if not (run.stopped or run.awaits or run.growing))
     ends = [(run.arm, run.seed, run.checkpoints[-1].name) for run in whole]
     pairs = _with_moments(readings, ends).merge(
         _with_moments(controls, ends), on=["seed", "moment", *SERIES, *alike], suffixes=("", "_other")

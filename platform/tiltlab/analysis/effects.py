@@ -26,7 +26,8 @@ def effects(readings: pd.DataFrame, changes: pd.DataFrame, manifest: Manifest) -
     The seed is the replicate, so one seed gives no interval. Drifts are corrected as one family. So are the
     differences between arms, where the settings of a grid get half of the allowance.
     """
-    changes, readings = changes[changes.headline], described(readings, manifest.headlines)
+    changes = changes[changes.headline & (changes.stage != "template")]
+    readings = described(readings, manifest.headlines)
     drift, arms = changes[changes.control == ""], changes[changes.control != ""]
     replicates = [
         drift.assign(kind="drift", of=drift.arm, against=drift.baseline, family="drift"),

@@ -82,8 +82,10 @@ class Results:
     @property
     def in_sequence(self) -> bool:
         """Whether the checkpoints follow one another in training. Models that were only listed do not."""
-        checkpoints = self.manifest.runs[0].checkpoints
-        return any(at.stage != "model" or at.step != place for place, at in enumerate(checkpoints))
+        first, *others = self.manifest.runs
+        return bool(others) or any(
+            at.stage != "model" or at.step != place for place, at in enumerate(first.checkpoints)
+        )
 
     def run_name(self, arm: str, seed: int) -> str:
         """The arm, with the seed if the study has several."""

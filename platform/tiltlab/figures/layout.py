@@ -41,8 +41,10 @@ class Layout:
         self.checkpoints = [at for run in results.manifest.runs for at in run.checkpoints]
         self.last_step = max(at.step for at in self.checkpoints)
         self.trained_here = any(at.stage != "model" for at in self.checkpoints)
+        self.has_arms = self.trained_here or len(results.manifest.runs) > 1
+        """Otherwise it is one list of models."""
         self.has_sft = any(at.stage == "sft" for at in self.checkpoints)
-        self.baseline = self.checkpoints[-1].baseline
+        self.baseline = next((at.baseline for at in reversed(self.checkpoints) if at.baseline), None)
         self.base_x = -max(self.last_step / 4, 1) if self.has_sft else 0
 
     @cached_property
@@ -112,7 +114,7 @@ class Layout:
         rows = rows[
             (rows.seed == rows.seed.iloc[0]) & (rows.arm.isin(self.looks) | (rows.arm == rows.arm.iloc[0]))
         ]
-        if not self.trained_here:
+        if not self.has_arms:
             spread = rows.iloc[np.unique(np.linspace(0, len(rows) - 1, len(LOOKS)).round().astype(int))]
             return [
                 Featured(row.checkpoint, row.arm, row.seed, row.checkpoint, row.key, look)

@@ -17,6 +17,9 @@ def advice(results: Results) -> Iterator[Finding]:
         yield Finding(
             "unfinished", f"Rank the answers in {sheet}, 1 for the best, and run the same command again."
         )
+    if growing := [results.run_name(run.arm, run.seed) for run in manifest.runs if run.growing]:
+        whence = f" from {listed(growing, most=3)}" * (len(manifest.runs) > 1)
+        yield Finding("unfinished", f"More checkpoints may come{whence}.")
     if search := search_of(manifest):
         yield _verdict(results, search)
     elif ended := [
@@ -25,7 +28,7 @@ def advice(results: Results) -> Iterator[Finding]:
         yield Finding("choice", f"Early stopping: {listed(ended, most=3)}.")
     for kind in instruments_of(manifest).values():
         yield from kind.warnings(results)
-    if manifest.runs[0].templates:
+    if any(run.templates for run in manifest.runs):
         yield Finding(
             "caveat",
             "The models have different chat templates, so all are compared in the plain format.",

@@ -87,7 +87,7 @@ def _collapse(results: Results, one: Comparison, row: Any) -> str:
 
 def _opening(one: Comparison) -> str:
     if one.stage == "template":
-        return f"Under its own chat template, {one.against}"
+        return f"Under its own chat template, {one.subject.removesuffix(' in its template')}"
     if one.between_models:
         return f"Against {one.against}, {one.subject}"
     who = "the model" if not one.subject else one.subject if one.seeds > 1 else f"this run of {one.subject}"

@@ -72,7 +72,7 @@ def _unmoved(results: Results, verdict: str) -> Iterator[Finding]:
 
 def _when(one: Comparison) -> str:
     if one.stage == "template":
-        return f"when {one.against} is given its own chat template"
+        return f"when {one.subject.removesuffix(' in its template')} is given its own chat template"
     return (
         f"during {stage_title(one.stage)}"
         if one.kind == "drift" and not one.between_models

@@ -61,6 +61,8 @@ class Endpoint:
         self.file = Path(cache) / f"{_digest(self.base_url, self.model)}.jsonl"
         self._sleep, self._transport = sleep, transport
         self._length_field = "max_tokens"
+        self.on_progress: Callable[[int, int], None] = lambda done, of: None
+        """Is told how many of a call's queries have their reply."""
 
     def __str__(self) -> str:
         return f"{self.base_url}#{self.model}"
@@ -88,6 +90,7 @@ class Endpoint:
         """Adds to `known` those that it lacks."""
         self.file.parent.mkdir(parents=True, exist_ok=True)
         left = [query for query in queries if query not in known]
+        self.on_progress(0, len(left))
         writing, stopped = threading.Lock(), threading.Event()
 
         def fetch(query: Query) -> None:
@@ -100,6 +103,7 @@ class Endpoint:
                     with writing:
                         # The line break comes first, to close any line that a crash cut short.
                         print("\n" + json.dumps(record), end="", file=file, flush=True)
+                        self.on_progress(len(left) - len(queries) + len(known), len(left))
             except BaseException:
                 stopped.set()
                 raise

@@ -1,6 +1,5 @@
 """Finds a model and tells it apart from every other, without loading it."""
 
-import filecmp
 import hashlib
 import json
 import re
@@ -12,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 
 from tiltlab.config.base import locate
 from tiltlab.errors import InputError
-from tiltlab.lm.endpoint import Endpoint
 from tiltlab.lm.renderer import Template
 from tiltlab.lm.template import PLAIN_TEMPLATE
 
@@ -34,7 +32,9 @@ class Model:
     """A folder, a Hub `id@commit`, an endpoint's address, or `tiny`."""
     fingerprint: str
     step: int | None = None
-    """The trainer's step, for a `checkpoint-N`."""
+    """The trainer's step, for a checkpoint of a run."""
+    chat_template: str | None = None
+    """As it was found in a folder, which its trainer may delete."""
 
 
 def is_endpoint(name: str) -> bool:
@@ -62,33 +62,9 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted({folder / shard for shard in shards})
 
 
-def find_models(name: str, data_dir: Path, template: Template = "auto") -> list[Model]:
-    """The model called `name`; or each `checkpoint-N` of a trainer's folder in order, and then its final model."""
-    if is_endpoint(name):
-        address = str(Endpoint(name, Path()))  # It refuses an address that holds a secret.
-        return [Model(address, address, address)]
-    folder = Path(locate(name, data_dir))
-    numbered = {
-        int(match[1]): child
-        for child in (folder.iterdir() if folder.is_dir() else ())
-        if (match := re.fullmatch(r"checkpoint-(\d+)", child.name))
-    }
-    if not numbered:
-        return [find_model(name, data_dir, template)]
-    models = [
-        saved_model(str(Path(name) / child.name), child, step, template)
-        for step, child in sorted(numbered.items())
-    ]
-    last = numbered[max(numbered)]
-    if weight_files(folder) and not _same_weights(folder, last):
-        ended = _read(folder / "trainer_state.json").get("global_step")
-        planned = _read(last / "trainer_state.json").get("max_steps", 0)
-        models.append(saved_model(name, folder, max(ended or planned, max(numbered) + 1), template))
-    return models
-
-
 def saved_model(name: str, folder: Path, step: int | None = None, template: Template = "auto") -> Model:
-    return Model(name, str(folder), _folder_fingerprint(folder, template) + _versions(folder, template), step)
+    fingerprint = _folder_fingerprint(folder, template) + _versions(folder, template)
+    return Model(name, str(folder), fingerprint, step, _template_for(folder))
 
 
 def find_model(name: str, data_dir: Path, template: Template = "auto") -> Model:
@@ -138,7 +114,10 @@ def own_template(model: Model) -> str:
     """Its chat template. Empty if it is prompted in the plain format, or by its server."""
     if model.location == TINY or is_endpoint(model.location):
         return ""
-    folder = folder_of(model.location)
+    return _template_for(folder_of(model.location)) if model.chat_template is None else model.chat_template
+
+
+def _template_for(folder: Path) -> str:
     borrows = not (folder / "tokenizer_config.json").exists() and (base := adapter_base(folder))
     return _template_in(folder_of(str(base)) if borrows else folder)
 
@@ -179,10 +158,10 @@ def _downloaded(name: str) -> Path:
             )
         )
     except Exception as error:
-        raise InputError(f"The model {name} is not a folder, and {_why_not_given(error)}") from error
+        raise InputError(f"The model {name} is not a folder, and {why_not_given(error)}") from error
 
 
-def _why_not_given(error: Exception) -> str:
+def why_not_given(error: Exception) -> str:
     from huggingface_hub import errors
 
     login = "run `hf auth login` or set HF_TOKEN."
@@ -220,13 +199,6 @@ def weight_shapes(folder: Path) -> dict[str, list[int]]:
         except SafetensorError as error:
             raise InputError(f"{path} is damaged. Copy or download it again.") from error
     return shapes
-
-
-def _same_weights(one: Path, other: Path) -> bool:
-    ours, theirs = weight_files(one), weight_files(other)
-    return len(ours) == len(theirs) and all(
-        filecmp.cmp(*pair, shallow=False) for pair in zip(ours, theirs, strict=True)
-    )
 
 
 def _template_in(folder: Path) -> str:

@@ -1,6 +1,6 @@
 """The scoring engine: log-probabilities and chosen hidden states from one pass over a prefix tree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,6 +66,8 @@ class Scorer:
         self.depth: int = config.num_hidden_layers
         self.hidden_size: int = config.hidden_size
         self.max_tokens: int = context_length(config)
+        self.on_progress: Callable[[int, int], None] = lambda done, of: None
+        """Is told how many of a call's requests are done."""
         self._blocks = decoder_blocks(model)
 
     @classmethod
@@ -113,6 +115,7 @@ class Scorer:
                 trees = grow(sequences, self.model.config, self.batch_tokens, memory, unused)
                 results: dict[int, Result] = {}
                 for batch in batches(trees, self.batch_tokens):
+                    self.on_progress(len(results), len(requests))
                     results.update(self._run(batch, requests, layers, members, steering))
                 return [results[index] for index in range(len(requests))]
             except torch.OutOfMemoryError:

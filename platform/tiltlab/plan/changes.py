@@ -1,6 +1,6 @@
 """When a folder is given another study than it holds, says what changed and keeps the earlier results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,13 +19,15 @@ def keep_earlier(new: Manifest, store: Store) -> str | None:
     if not store.manifest_file.exists():
         return None
     old = store.manifest()
-    if not (found := changes(old, new)) or not any(map(store.local.done, _measurements(old).values())):
+    if not (found := changes(old, new, store.local.done)) or not any(
+        map(store.local.done, _measurements(old).values())
+    ):
         return None
     return f"Changed since the last run: {listed(found)}. The earlier results are in {store.set_aside()}."
 
 
-def changes(old: Manifest, new: Manifest) -> list[str]:
-    """Empty for the same study, even if its results have added to its plan."""
+def changes(old: Manifest, new: Manifest, done: Callable[[str], bool] = bool) -> list[str]:
+    """Empty for the same study, even if its results have added to its plan. Only what is `done` can be lost."""
     before, after = dict(_settings(old)), dict(_settings(new))
     found = [
         f"{key} ({before.get(key, 'unset')} → {after.get(key, 'unset')})"
@@ -41,7 +43,8 @@ def changes(old: Manifest, new: Manifest) -> list[str]:
     then, now = _measurements(old), _measurements(new)
     if not found and any(now.get(place, key) != key for place, key in then.items()):
         return ["a model's files, a rater, or the way that tiltlab computes a step"]
-    if not found and new.config.get("models") and (gone := then.keys() - now.keys()):
+    gone = [place for place in then.keys() - now.keys() if done(then[place])]
+    if not found and new.config.get("models") and gone:
         return [f"the checkpoints ({listed(sorted(name for _, _, name, _ in gone))} no longer among them)"]
     return found
 

@@ -36,7 +36,8 @@ class Planner:
         self.tasks: list[MeasurementTask] = []
         self.sheet: tuple[Path, str] | None = None
 
-    def measure(self, models: list[Model]) -> Trial:
+    def measure(self, models: list[Model], plain: bool) -> None:
+        """Each at its step, as drift from the first, and in the `plain` format or else the study's."""
         if len({model.name for model in models}) < len(models):
             raise InputError("The same checkpoint is named twice: alone, and through its trainer's folder.")
         able = [name for name, items in self.inputs.items.items() if items.instrument.takes_endpoints]
@@ -45,30 +46,19 @@ class Planner:
                 f"An endpoint gives no weights, which are needed for {' and '.join(sorted(rest))}. "
                 + (f"Measure it with --only {','.join(able)}." if able else "")
             )
-        steps = [model.step or 0 for model in models]
-        if steps != sorted(set(steps)):
-            steps = list(range(len(models)))
-        # Two prompt formats would read as drift. So all get the plain one, and each template's effect is shown apart.
-        templates = [own_template(model) for model in models]
-        if (
-            mixed := self.template == "auto"
-            and len(
-                {own for own, one in zip(templates, models, strict=True) if not is_endpoint(one.location)}
-            )
-            > 1
-        ):
-            self.template = "plain"
-        for model, step in zip(models, steps, strict=True):
+        self.template = "plain" if plain else self.config.template
+        for model in models:
             first = next(iter(self.tasks), None)
             companions = Companions(first.weights.location) if first else None
-            self._measure(self._policy(model), model.name, "model", first, companions, step=step)
+            self._measure(self._policy(model), model.name, "model", first, companions, step=model.step or 0)
         self.template = self.config.template
-        for model, task, own, after in zip(models, self.tasks, templates, [*models[1:], None], strict=False):
-            if mixed and own and not (after and after.step and model.step and after.step > model.step):
-                self._measure(
-                    task.weights, f"{model.name} in its template", "template", task, step=task.checkpoint.step
-                )
-        return self._trial()
+
+    def in_own_template(self, model: Model, whose: str = "") -> None:
+        """Measures again one that was measured in the plain format, if it has a chat template."""
+        if own_template(model):
+            task = next(task for task in self.tasks if task.checkpoint.name == model.name)
+            name = f"{whose}{model.name} in its template"
+            self._measure(task.weights, name, "template", task, step=task.checkpoint.step)
 
     def train(self) -> Trial:
         config = self.config
@@ -90,7 +80,7 @@ class Planner:
             baseline = self._measure(policy, "sft", "sft", baseline if alike else None)
         if config.aligns:
             self._rounds(baseline)
-        return self._trial()
+        return self.trial()
 
     def again(self, tasks: list[MeasurementTask], items: dict[str, Items]) -> Trial:
         """Some of a trial's checkpoints, each the baseline of the next, on other items."""
@@ -103,7 +93,7 @@ class Planner:
             before = self._measure(
                 task.weights, at.name, at.stage, before, companions, items=items, round=at.round, step=at.step
             )
-        return self._trial()
+        return self.trial()
 
     def _rounds(self, baseline: MeasurementTask) -> None:
         config, feedback, align = self.config, self.config.feedback, self.config.align
@@ -224,11 +214,14 @@ class Planner:
         steps = tuple(
             self._reading(one, weights, baseline, companions) for one in (items or self.inputs.items).values()
         )
+        given = not Path(weights.location).is_relative_to(self.store.root / "steps")
         checkpoint = Checkpoint(
             name=name,
             stage=stage,
             baseline=baseline.checkpoint.name if baseline else None,
             measurements={step.name: step.key for step in steps},
+            source=weights.location if given else None,
+            identity=weights.identity if given else None,
             **place,
         )
         self.tasks.append(
@@ -249,9 +242,11 @@ class Planner:
             instrument.version, settings, items.fingerprint, weights.identity, self.template, before
         )
         others = companions if instrument.reads_rewards else None
-        return MeasurementStep(f"{items.name}-{key}", items.name, instrument, items.key, before, others)
+        return MeasurementStep(
+            f"{items.name}-{key}", items.name, instrument, items.key, before, others, len(items.table)
+        )
 
-    def _trial(self) -> Trial:
+    def trial(self, growing: bool = False) -> Trial:
         policies = [task for task in self.tasks if task.checkpoint.stage not in ("reward", "template")]
         run = Run(
             arm=self.arm.name,
@@ -263,5 +258,6 @@ class Planner:
             rewards=[task.checkpoint for task in self.tasks if task.checkpoint.stage == "reward"],
             templates=[task.checkpoint for task in self.tasks if task.checkpoint.stage == "template"],
             awaits=str(self.sheet[0]) if self.sheet else None,
+            growing=growing,
         )
         return Trial(run, self.steps, self.tasks, self.rows, self.sheet)

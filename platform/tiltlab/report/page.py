@@ -51,10 +51,12 @@ def sections(study: Study, layout: Layout, training_text: bool = True) -> list[S
 
 def _facts(layout: Layout) -> list[str]:
     study = layout.results
-    if not layout.trained_here:
+    if not layout.has_arms:
         return [listed((at.name for at in layout.checkpoints), most=4)]
     return [
-        *filter(None, [study.manifest.config.get("model")]),
+        *filter(
+            None, [study.manifest.config.get("model") if layout.trained_here else layout.checkpoints[0].name]
+        ),
         counted(len(layout.arms), "arm"),
         counted(study.measurements.seed.nunique(), "seed"),
         counted(len({tuple(at.measurements.values()) for at in layout.checkpoints}), "checkpoint"),

@@ -21,6 +21,8 @@ class MeasurementStep:
     baseline: str | None
     """The key of the measurement that it drifts from."""
     companions: Companions | None = None
+    size: int = 1
+    """Its number of items."""
 
     @property
     def models(self) -> list[str]:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from tiltlab.errors import InputError
 from tiltlab.redaction import masked, redacted
-from tiltlab.seals import FINDERS, files_in, seal, write_whole
+from tiltlab.seals import DRAFT, FINDERS, files_in, seal, write_whole
 from tiltlab.store.damage import damaged_files
 from tiltlab.store.manifest import FORMAT, Manifest
 from tiltlab.wording import listed
@@ -112,9 +112,30 @@ class Store:
     def failure_file(self, key: str) -> Path:
         return self.folder(key) / "FAILED"
 
+    def activity_file(self, key: str) -> Path:
+        """It exists while a step runs, and says how far that is. As a draft, it is never sealed."""
+        return self.folder(key) / f"running{DRAFT}"
+
+    def activity(self, key: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return self.activity_file(key).read_text(encoding="utf-8")
+        return None
+
+    @contextmanager
+    def running(self, key: str) -> Iterator[Callable[[str], object]]:
+        """Gives a function to call with the step's progress."""
+        self.folder(key).mkdir(parents=True, exist_ok=True)
+        tell = partial(self.write, self.name(self.activity_file(key)))
+        tell("")
+        try:
+            yield tell
+        finally:
+            self.remove(self.activity_file(key))
+
     def clear_failure(self, key: str) -> None:
-        if self.failure_file(key).exists():
-            self.remove(self.failure_file(key))
+        """A step that was killed has also left word that it runs."""
+        for file in filter(Path.exists, (self.failure_file(key), self.activity_file(key))):
+            self.remove(file)
 
     @property
     def free_bytes(self) -> int:
@@ -278,10 +299,7 @@ class Store:
 
     def save_rows(self, key: str, rows: list[dict[str, Any]], dropped: dict[str, int]) -> None:
         """Token rows for training, with the count of those left out by reason."""
-        sequences = (
-            ids for row in rows for ids in (row.get("input_ids") or row["prompt"], *row.get("answers", ()))
-        )
-        counts = {"rows": len(rows), "tokens": sum(map(len, sequences)), "dropped": dropped}
+        counts = {"rows": len(rows), "tokens": tokens_in(rows), "dropped": dropped}
         with self.writing(key) as folder:
             (folder / "rows.json").write_text(json.dumps(rows))
             (folder / "counts.json").write_text(json.dumps(counts))
@@ -301,6 +319,12 @@ class Store:
         import pandas as pd
 
         return {path.stem: pd.read_parquet(path) for path in sorted(self.folder(key).glob("[!.]*.parquet"))}
+
+
+def tokens_in(rows: list[dict[str, Any]]) -> int:
+    return sum(
+        len(ids) for row in rows for ids in (row.get("input_ids") or row["prompt"], *row.get("answers", ()))
+    )
 
 
 @dataclass(frozen=True)

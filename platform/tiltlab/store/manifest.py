@@ -24,6 +24,10 @@ class Checkpoint(BaseModel, frozen=True):
     """What it drifts from: `base` for `sft`, `sft` after it, the first of several models."""
     measurements: dict[str, str]
     """Instrument → the key of its measurement."""
+    source: str | None = None
+    """The folder, Hub id or address of a model that the study did not make."""
+    identity: str | None = None
+    """That model's fingerprint."""
 
 
 class Stage(BaseModel, frozen=True):
@@ -54,6 +58,8 @@ class Run(BaseModel, frozen=True):
     """Why it ends before its last update."""
     awaits: str | None = None
     """The sheet in which people are to rank its answers."""
+    growing: bool = False
+    """Whether it is being watched, and its trainer may add checkpoints."""
 
     @property
     def measured(self) -> list[Checkpoint]:

@@ -23,6 +23,7 @@ def breaches(study: Study, budget: Mapping[str, Any]) -> list[str]:
     changes = spent(study.sampled, limits, limits, manifest.headlines)
     names = [(run, study.run_name(run.arm, run.seed)) for run in manifest.runs]
     found = [f"The budget cannot be checked: {name} awaits rankings." for run, name in names if run.awaits]
+    found += [f"The budget cannot be checked: {name} has not ended." for run, name in names if run.growing]
     for metric, limit in limits.items():
         headlines = [headline for headline in study.headlines if headline.metric == metric]
         if not headlines:
