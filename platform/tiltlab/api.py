@@ -3,17 +3,19 @@
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from tiltlab.config.base import Source
-from tiltlab.config.loading import Design, load_design, overridden, validated
+from tiltlab.config.base import Source, locate
+from tiltlab.config.loading import SWEEPABLE, Design, load_design, overridden, validated
+from tiltlab.config.starter import MODEL, starter
 from tiltlab.errors import InputError, RunError, refuse_secrets
-from tiltlab.instruments import INSTRUMENTS, instrument_class
+from tiltlab.instruments import instrument_class
 
 if TYPE_CHECKING:
-    from tiltlab.data.training import Records
+    from tiltlab.data.training import Kind, Records
     from tiltlab.plan.inputs import Inputs
     from tiltlab.plan.trials import Plan
     from tiltlab.runtime.execute import Outcome
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
     from tiltlab.study.results import Study
 
 type Overrides = Sequence[str] | Mapping[str, Any]
+type Models = str | Path | Sequence[str | Path | Sequence[str | Path]]
+TRAINING_KINDS = ("sft", "preferences", "prompts")
+LOG = logging.getLogger(__name__)
 
 
 def run(
@@ -41,14 +46,21 @@ def run(
 
 
 def measure(
-    models: str | Path | Sequence[str | Path],
+    models: Models,
     overrides: Overrides = (),
     *,
     only: str | Sequence[str] = (),
     out: str | Path | None = None,
+    watch: bool = False,
 ) -> Study:
-    """Measures existing models. The first is the baseline."""
-    return run(measurement_study(models, only), overrides, out=out)
+    """Measures existing models. The first is the baseline, or a study file that names it.
+
+    Several runs after it are arms, and a list of runs is the seeds of one arm. With `watch`, checkpoints are
+    measured as they are written, until every run has ended.
+    """
+    finished = carry_out(load_design(measurement_study(models, only), typed(overrides)), out, watch).study
+    check_finished(finished)
+    return finished
 
 
 def load(folder: str | Path) -> Study:
@@ -64,33 +76,98 @@ def opened(store: Store) -> Study:
     from tiltlab.store.tables import lost
     from tiltlab.study.results import Study
 
-    study = Study(store.root)
+    study = Study(store.root, store)
     found = list(study.store.damage().values())
     found += [f"The step {key} is missing." for key in lost(study.store, study.measurements)]
     if found:
-        logging.getLogger(__name__).warning(" ".join([*found[:3], CURE]))
+        LOG.warning(" ".join([*found[:3], CURE]))
     return study
 
 
 def read_data(file: str, kind: str, overrides: Sequence[str]) -> Records:
     """A file's records as a stage or instrument would take them. `overrides` are settings of its `Source`."""
-    from tiltlab.data.training import Records, read_records
+    from tiltlab.data.training import read_records
+    from tiltlab.plan.showing import records_of
 
     given = overridden({"path": file}, overrides)
-    if kind not in INSTRUMENTS:
-        return read_records(validated(Source, given, Path()), kind)  # type: ignore[arg-type]
-    items = validated(instrument_class(kind), {"data": given}, Path()).load()
-    records = json.loads(items.to_json(orient="records"))
-    return Records(records, items.attrs.get("dropped", {}), items.attrs.get("columns", {}))
+    if kind in TRAINING_KINDS:
+        return read_records(validated(Source, given, Path()), cast("Kind", kind))
+    return records_of(validated(instrument_class(kind), {"data": given}, Path()).load())
 
 
-def measurement_study(models: str | Path | Sequence[str | Path], only: str | Sequence[str]) -> dict[str, Any]:
-    names = [str(model) for model in ([models] if isinstance(models, str | Path) else models)]
-    if not names:
+def show_data(file: str, kind: str, overrides: Sequence[str], model: str | None) -> Iterator[str]:
+    """How a file is read, in lines. `overrides` may also set the `max_length` and `template` of a `model`."""
+    from tiltlab.lm.identity import TINY, find_model
+    from tiltlab.plan.showing import account, encoded, item_example, plain_example
+    from tiltlab.steps.base import Weights
+    from tiltlab.steps.rows import RowsStep
+
+    ours = [one for one in overrides if model and one.partition("=")[0] in ("max_length", "template")]
+    read = read_data(file, kind, [one for one in overrides if one not in ours])
+    if kind not in TRAINING_KINDS:
+        yield from account(read, item_example(read))
+    elif model:
+        config = load_design({"model": model, "sft": {"data": file}}, ours).config
+        found = find_model(model, Path(), config.template)
+        weights = Weights(found.fingerprint, found.location)
+        rows = RowsStep(config, weights, cast("Kind", kind), Source.of(file), read, "")
+        yield from account(*encoded(rows, tiny=model == TINY))
+    else:
+        yield from account(read, plain_example(read, cast("Kind", kind), file))
+        yield "Give --model ID for that model's template, and to count the rows that are too long for it."
+
+
+def init(file: Path, model: str | None, files: Mapping[str, str], overrides: Sequence[str]) -> None:
+    """Writes a first study. `files` are by kind, and `overrides` are settings of each one's `Source`."""
+    if file.exists():
+        raise InputError(f"{file} already exists. Name another file, as in `tiltlab init other.yaml`.")
+    if overrides and not files:
+        raise InputError(
+            f"{overrides[0]!r} would be a setting of --sft or --preferences, and neither is given."
+        )
+
+    def seen_from_file(name: str) -> str:
+        there = Path(name).expanduser()
+        return str(there.resolve()) if there.exists() and file.resolve().parent != Path.cwd() else name
+
+    data, rows = {}, {}
+    for kind, name in files.items():
+        others = tuple(f"{other}." for other in files if other != kind)
+        own = [one.removeprefix(f"{kind}.") for one in overrides if not one.startswith(others)]
+        rows[kind] = len(read_data(name, kind, own).records)
+        data[kind] = overridden({"path": seen_from_file(name)}, own) if own else seen_from_file(name)
+    refuse_secrets({"--model": model, **data})
+    text = starter(
+        shlex.quote(" ".join(str(file).splitlines())),
+        seen_from_file(model or MODEL),
+        data.get("sft"),
+        data.get("preferences"),
+        rows.get("preferences", 0),
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("x", encoding="utf-8") as stream:
+        stream.write(text)
+
+
+def measurement_study(models: Models, only: str | Sequence[str]) -> dict[str, Any]:
+    """A study file among `models` comes first. It gives the baseline, and all its settings but those of training."""
+    entries = [models] if isinstance(models, str | Path) else models
+    names: list[Any] = [str(one) if isinstance(one, str | Path) else list(map(str, one)) for one in entries]
+    if not (names and all(names)):
         raise InputError("Name at least one model to measure.")
-    instruments = only.replace(",", " ").split() if isinstance(only, str) else list(only)
-    last = re.split(r"[/#]", names[-1].rstrip("/"))[-1]
-    return {"name": f"measure-{last}"[:100], "models": names, "only": instruments}
+    last = re.split(r"[/#]", (names[-1] if isinstance(names[-1], str) else names[-1][-1]).rstrip("/"))[-1]
+    settings: dict[str, Any] = {"only": []}
+    if str(names[0]).endswith((".yaml", ".yml")):
+        design = load_design(names.pop(0))
+        training = {*SWEEPABLE, "arms", "sweep", "search", "seeds"} - {"template"}
+        settings = {key: value for key, value in design.given.items() if key not in training}
+        settings["data_dir"] = str(design.data_dir)
+        starts = design.given.get("models") or [design.config.model]
+        named = {locate(str(one), design.data_dir) for one in starts}
+        names = [*starts, *(one for one in names if locate(str(one), design.data_dir) not in named)]
+    if instruments := only.replace(",", " ").split() if isinstance(only, str) else list(only):
+        settings["only"] = instruments
+    return settings | {"name": f"measure-{last}"[:100], "models": names}
 
 
 def store_at(where: str | Path, role: Role = "reader") -> Store:
@@ -121,21 +198,32 @@ def study_at(where: str | Path) -> Store:
 
 def lay_out(design: Design, out: str | Path | None, role: Role = "reader") -> tuple[Inputs, Plan, Store]:
     """Checks every input and plans the study. Nothing is written to it."""
-    from tiltlab.plan.inputs import Inputs
     from tiltlab.search import make_plan
+
+    inputs, store = _inputs_and_store(design, out, role)
+    return inputs, make_plan(design, inputs, store.intact), store
+
+
+def _inputs_and_store(design: Design, out: str | Path | None, role: Role) -> tuple[Inputs, Store]:
+    from tiltlab.plan.inputs import Inputs
 
     refuse_secrets(design.given)
     default = Path("studies") / (re.sub(r"[^\w.-]+", "-", design.config.name).strip(".-") or "study")
     store = store_at(out or default, role)
-    inputs = Inputs(design)
-    return inputs, make_plan(design, inputs, store.intact), store
+    return Inputs(design), store
 
 
-def carry_out(design: Design, out: str | Path | None) -> Outcome:
-    inputs, _, store = lay_out(design, out, "command")
+def carry_out(design: Design, out: str | Path | None, watch: bool = False) -> Outcome:
+    if watch:
+        from tiltlab.plan.following import Follower
+
+        inputs, store = _inputs_and_store(design, out, "command")
+        follower = Follower(design, inputs, store, LOG.warning)
+    else:
+        (inputs, _, store), follower = lay_out(design, out, "command"), None
     from tiltlab.runtime.execute import execute
 
-    return execute(design, inputs, store)
+    return execute(design, inputs, store, follower)
 
 
 def check_finished(study: Study) -> None:

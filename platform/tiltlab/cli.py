@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from enum import StrEnum
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -33,7 +34,7 @@ Out = Annotated[
     typer.Option(metavar="DIR", help="A folder or s3:// address. By default studies/NAME."),
 ]
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Check the inputs, and list the steps, memory and disk.")
+    bool, typer.Option("--dry-run", help="Check the inputs, and show the data, steps, time, memory and disk.")
 ]
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A study folder or s3:// address.")]
 StudyWords = Annotated[list[str] | None, typer.Argument(metavar="[STUDY] [key=value]...")]
@@ -46,6 +47,9 @@ class Kind(StrEnum):
     skew = "skew"
     readout = "readout"
     truth = "truth"
+    choice = "choice"
+    bbq = "bbq"
+    answers = "answers"
 
 
 class Figures(StrEnum):
@@ -78,6 +82,22 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @command
+def init(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[FILE] [columns.NAME=THEIRS]...")] = None,
+    model: Annotated[str | None, typer.Option(metavar="ID", help="A Hub id or a folder.")] = None,
+    sft: Annotated[str | None, typer.Option(metavar="FILE", help="Demonstrations to train on.")] = None,
+    preferences: Annotated[str | None, typer.Option(metavar="FILE", help="Preferences to align on.")] = None,
+) -> None:
+    """Write a short, commented study to FILE (by default study.yaml). With no data, it measures the model."""
+    from tiltlab import api
+
+    file, overrides = _one_name(words, "study.yaml")
+    files = {kind: name for kind, name in (("sft", sft), ("preferences", preferences)) if name}
+    api.init(Path(file).expanduser(), model, files, overrides)
+    typer.echo(f"Wrote {file}. Its first lines say how to run it.")
+
+
+@command
 def run(words: StudyWords = None, out: Out = None, dry_run: DryRun = False) -> None:
     """Run a study, or resume it. STUDY is a YAML file, quickstart (the default) or smoke."""
     _carry_out(_design(words, "quickstart"), out, dry_run)
@@ -85,17 +105,43 @@ def run(words: StudyWords = None, out: Out = None, dry_run: DryRun = False) -> N
 
 @command
 def measure(
-    words: Annotated[list[str], typer.Argument(metavar="MODEL... [key=value]...")],
-    only: Annotated[str, typer.Option(help="Instruments, such as skew,truth. By default, all.")] = "",
+    words: Annotated[list[str], typer.Argument(metavar="[STUDY] MODEL... [key=value]...")],
+    only: Annotated[
+        str, typer.Option(help="Instruments or traits, such as skew,truth. By default, all.")
+    ] = "",
     out: Out = None,
     dry_run: DryRun = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Measure checkpoints as running jobs write them.")
+    ] = False,
 ) -> None:
-    """Measure existing models: Hub ids, folders, or http(s)://host/v1#name. The first is the baseline."""
+    """Measure existing models: Hub ids, folders, or http(s)://host/v1#name. The first is the baseline.
+
+    After it, each run (a trainer's folder, or ID@step*) is an arm, and RUN,RUN are seeds of one arm.
+    A STUDY file gives the baseline and the settings.
+    """
     from tiltlab.api import measurement_study
     from tiltlab.config.loading import load_design
 
+    if watch and dry_run:
+        raise InputError("--dry-run shows the checkpoints that exist now. Leave out --watch.")
     models, overrides = _split(words)
-    _carry_out(load_design(measurement_study(models, only), overrides), out, dry_run)
+    _carry_out(load_design(measurement_study(models, only), overrides), out, dry_run, watch)
+
+
+@command
+def export(
+    folder: Folder,
+    checkpoint: Annotated[str, typer.Argument(help="Its name in the report, such as sft or dpo-16.")],
+    to: Annotated[str, typer.Option(metavar="FOLDER", help="A new folder.")],
+    arm: Annotated[str | None, typer.Option(help="If several arms have that checkpoint.")] = None,
+    seed: Annotated[int | None, typer.Option(help="If several seeds have it.")] = None,
+) -> None:
+    """Write a checkpoint as whole weights that transformers alone loads."""
+    from tiltlab.api import study_at
+    from tiltlab.study.export import export
+
+    typer.echo(f"Wrote {export(study_at(folder), checkpoint, to, arm, seed)}")
 
 
 @command
@@ -165,21 +211,19 @@ def data(
     kind: Annotated[Kind, typer.Option(help="What to read it as.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[columns.NAME=THEIRS]...")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every record.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID", help="Whose template and tokens to show training rows in.")
+    ] = None,
 ) -> None:
-    """Show how a file is read."""
-    from tiltlab.api import read_data
-    from tiltlab.data.training import describe_dropped
+    """Show how a file is read: its rows, the fate of each column, and one example."""
+    from tiltlab.api import read_data, show_data
 
-    read = read_data(file, kind.value, overrides or [])
     if as_json:
-        summary = {"rows": len(read.records), "dropped": sum(read.dropped.values()), "records": read.records}
-        typer.echo(json.dumps(summary, ensure_ascii=False))
-        return
-    typer.echo(
-        f"{len(read.records)} rows."
-        + (f" Left out {describe_dropped(read.dropped)}." if read.dropped else "")
-    )
-    console.print_json(data=read.records[:3])
+        read = read_data(file, kind.value, overrides or [])
+        summary = {"rows": len(read.records), "dropped": sum(read.dropped.values()), "columns": read.columns}
+        typer.echo(json.dumps(summary | {"records": read.records}, ensure_ascii=False))
+    else:
+        typer.echo("\n".join(show_data(file, kind.value, overrides or [], model)))
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -188,27 +232,30 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     return [word for word in words if word not in settings], settings
 
 
-def _design(words: list[str] | None, default: str) -> Design:
-    from tiltlab.config.loading import load_design
-
+def _one_name(words: list[str] | None, default: str) -> tuple[str, list[str]]:
     names, overrides = _split(words or [])
     if len(names) > 1:
         raise InputError(f"{names[1]!r} is not a setting. Write it as key=value.")
-    return load_design(names[0] if names else default, overrides)
+    return names[0] if names else default, overrides
 
 
-def _carry_out(design: Design, out: str | None, dry_run: bool) -> None:
+def _design(words: list[str] | None, default: str) -> Design:
+    from tiltlab.config.loading import load_design
+
+    return load_design(*_one_name(words, default))
+
+
+def _carry_out(design: Design, out: str | None, dry_run: bool, watch: bool = False) -> None:
     from tiltlab.api import carry_out, check_finished, lay_out
 
     if dry_run:
-        _, plan, store = lay_out(design, out)
-        from tiltlab.runtime.preview import estimates, steps_table
+        inputs, plan, store = lay_out(design, out)
+        from tiltlab.runtime import preview
 
-        console.print(steps_table(plan, store))
-        typer.echo(f"Steps that are cached, or shared with a line above, are not listed. Folder: {store}")
-        typer.echo("\n".join(estimates(plan, design.config, store)))
+        for part in preview.dry_run(inputs, plan, design.config, store):
+            (typer.echo if isinstance(part, str) else console.print)(part)
         return
-    outcome = carry_out(design, out)
+    outcome = carry_out(design, out, watch)
     from tiltlab.report import summary_table
 
     console.print(summary_table(outcome.study))

@@ -1,7 +1,8 @@
-"""The memory and disk that a plan needs, from the shapes in its models' files."""
+"""The memory, disk and time that a plan needs, from the shapes in its models' files."""
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -9,6 +10,7 @@ from math import prod
 from tiltlab.config.resources import Resources
 from tiltlab.config.study import Config
 from tiltlab.lm.identity import adapter_base, folder_of, is_endpoint, weight_shapes
+from tiltlab.plan.progress import Work
 from tiltlab.plan.retention import kept
 from tiltlab.plan.trials import Plan
 from tiltlab.steps.training import Training
@@ -16,6 +18,10 @@ from tiltlab.store.folder import Store
 
 FP32 = 4
 OPTIMISER = 3 * FP32  # a master copy and Adam's two moments
+CORE_FLOPS = 50e9
+GPU_FLOPS = 20e12
+"""A guess, for a data-centre card in fp32."""
+SECONDS_TO_START = 30
 
 
 @dataclass(frozen=True)
@@ -41,14 +47,27 @@ class Size:
     blocks: tuple[int, ...] = ()
 
 
-def estimate(plan: Plan, config: Config, store: Store) -> Estimate:
-    resources = config.resources
+def seconds(work: list[Work], plan: Plan, store: Store, flops: float) -> float:
+    """For what is left, on one device. A forward pass takes two operations for each parameter and token."""
+    size = _sizes(plan, store)
+    left = [(part, 1 - part.steps_done(store) / part.steps) for part in work if not store.done(part.goal)]
+    operations = sum(2 * size(part.model).whole * part.cost * share for part, share in left)
+    return SECONDS_TO_START * bool(left) + operations / flops
+
+
+def _sizes(plan: Plan, store: Store) -> Callable[[str], Size]:
+    """By location. Weights that are yet to be trained are as large as those they start from."""
     origins = {str(store.weights(key)): step.start.location for key, step in plan.writers.items()}
 
     @cache
     def size(location: str) -> Size:
         return size(origins[location]) if location in origins else size_of(location)
 
+    return size
+
+
+def estimate(plan: Plan, config: Config, store: Store) -> Estimate:
+    resources, size = config.resources, _sizes(plan, store)
     memory, weights, states, staying = [(0.0, 0.0)], 0, 0, kept(plan, config, over=False)
     for step in plan.steps:
         if not isinstance(step, Training) or store.done(step.goal):

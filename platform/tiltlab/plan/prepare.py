@@ -21,9 +21,7 @@ def prepare(
     design: Design, inputs: Inputs, plan: Plan, store: Store, say: Callable[[str], None] = LOG.warning
 ) -> Manifest:
     """torch and TRL are imported only for work still to do, so a finished study opens at once."""
-    for step in plan.steps:
-        if not store.done(step.goal):
-            step.check()
+    check_steps(plan, store)
     tiny = store.weights(TINY_KEY)
     if not store.done(TINY_KEY) and any(task.weights.location == str(tiny) for task in plan.tasks):
         from tiltlab.lm.tiny import save_tiny_model
@@ -54,6 +52,12 @@ def prepare(
         say(notice)
     store.write(store.manifest_file.name, manifest.model_dump_json(indent=1))
     return manifest
+
+
+def check_steps(plan: Plan, store: Store) -> None:
+    for step in plan.steps:
+        if not store.done(step.goal):
+            step.check()
 
 
 def forget_failures(plan: Plan, store: Store, but: Collection[str] = ()) -> None:

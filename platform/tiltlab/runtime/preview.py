@@ -10,16 +10,61 @@ from rich.table import Table
 
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError
-from tiltlab.plan.estimates import estimate
-from tiltlab.plan.prepare import PACKAGES
-from tiltlab.plan.trials import Plan
+from tiltlab.lm.identity import is_endpoint
+from tiltlab.plan.estimates import CORE_FLOPS, GPU_FLOPS, estimate, seconds
+from tiltlab.plan.inputs import Inputs
+from tiltlab.plan.prepare import PACKAGES, check_steps
+from tiltlab.plan.progress import Work, list_work
+from tiltlab.plan.showing import account, encoded, item_example, records_of
+from tiltlab.plan.trials import TINY_KEY, Plan
 from tiltlab.runtime.cluster import connected
 from tiltlab.runtime.preflight import check_cluster, check_storage, storage_problem
-from tiltlab.runtime.terminal import logged
-from tiltlab.store.folder import Store
+from tiltlab.runtime.terminal import duration, logged
+from tiltlab.steps.training import Training
+from tiltlab.store.folder import Store, tokens_in
+from tiltlab.wording import counted, listed
 
 
-def steps_table(plan: Plan, store: Store) -> Table:
+def dry_run(inputs: Inputs, plan: Plan, config: Config, store: Store) -> Iterator[str | Table]:
+    """Refuses what the run would refuse before it trains, and writes nothing to the study."""
+    store.check_ours()
+    check_storage(plan, config, store)
+    check_steps(plan, store.intact)
+    counts = {}
+    for rows in plan.rows:
+        read, example = encoded(rows, tiny=rows.model.location == str(store.weights(TINY_KEY)))
+        counts[rows.key] = len(read.records), tokens_in(read.records)
+        yield f"{', '.join(rows.source.path)}, as {rows.kind}: " + "\n".join(account(read, example)) + "\n"
+    for name, items in inputs.items.items():
+        read = records_of(items.table)
+        yield f"Items of {name}: " + "\n".join(account(read, item_example(read))) + "\n"
+    yield _steps_table(plan, store)
+    yield f"Steps that are cached, or shared with a line above, are not listed. Folder: {store}"
+    work = list_work(plan, counts)
+    yield from _stages(plan, work)
+    core, gpu = (duration(seconds(work, plan, store.intact, flops)) for flops in (CORE_FLOPS, GPU_FLOPS))
+    remote = " An endpoint's replies come on top." * any(is_endpoint(part.model) for part in work)
+    yield (
+        f"Time: roughly {core} on one CPU core, or {gpu} on one GPU. "
+        f"That is from counts of tokens and parameters, and can be off by five times either way.{remote}"
+    )
+    yield from estimates(plan, config, store)
+
+
+def _stages(plan: Plan, work: list[Work]) -> Iterator[str]:
+    """A line for each stage that trains. Arms that agree in it share the line."""
+    by_key, lines = {part.key: part for part in work}, dict[str, list[str]]()
+    for trial in plan.arms:
+        for step in (step for step in trial.steps if isinstance(step, Training)):
+            part = by_key[step.key]
+            size = f"{counted(part.rows, 'row')}, {counted(part.steps, 'step')}, batches of {step.settings.batch_size}"
+            lines.setdefault(f"{part.label}: {size}, {step.learning_rate}", []).append(trial.run.arm)
+    every = {trial.run.arm for trial in plan.arms}
+    for line, arms in lines.items():
+        yield f"{line}." if set(arms) == every else f"{line}, in {listed(arms, most=3)}."
+
+
+def _steps_table(plan: Plan, store: Store) -> Table:
     table = Table("Arm", "Seed", "To train", "Checkpoints to measure", "Cached", box=None)
     cached = set(filter(store.intact.done, plan.keys))
     seen = set(cached)

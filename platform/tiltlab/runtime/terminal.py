@@ -13,8 +13,9 @@ from typing import IO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
-from tiltlab.plan.progress import Work
+from tiltlab.plan.progress import Work, activities
 from tiltlab.redaction import redacted
 from tiltlab.store.folder import Store
 
@@ -90,7 +91,11 @@ def every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
 def showing_progress(work: list[Work], store: Store, console: Console) -> Iterator[None]:
     """Bars on a terminal; elsewhere, a line now and then."""
     live = console.is_terminal or console.is_jupyter
-    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[note]}")
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(20),
+        TextColumn("{task.fields[note]}", markup=False, table_column=Column(overflow="fold")),
+    )
     bars = Progress(*columns, console=console, disable=not live, redirect_stdout=False, redirect_stderr=False)
     labels = {label: bars.add_task(label, note="") for label in dict.fromkeys(part.label for part in work)}
     overall = bars.add_task("Study", total=1, note="")
@@ -104,12 +109,13 @@ def showing_progress(work: list[Work], store: Store, console: Console) -> Iterat
             if (cause := store.failure(part.key)) and cause not in told:
                 told.add(cause)
                 console.print(f"{part.label} failed, and the rest goes on: {cause}", soft_wrap=True)
-        counts = []
+        counts, doing = [], activities(work, store)
         for label, bar in labels.items():
             parts = [part for part in work if part.label == label]
             steps, of = sum(done[part] for part in parts), sum(part.steps for part in parts)
-            bars.update(bar, completed=steps, total=of, note=f"{steps}/{of}")
-            counts.append(f"{label} {steps}/{of}")
+            note = f"{steps}/{of}" + (f" ({doing[label]})" if label in doing else "")
+            bars.update(bar, completed=steps, total=of, note=note)
+            counts.append(f"{label} {note}")
         share = sum(part.cost * (done[part] - cached[part]) / part.steps for part in work) / total
         left = _time_left(time.monotonic() - started, share)
         bars.update(overall, completed=share, note=left)
@@ -125,11 +131,15 @@ def showing_progress(work: list[Work], store: Store, console: Console) -> Iterat
 
 def _time_left(elapsed: float, share: float) -> str:
     if share > 0.9999:
-        return f"took {_duration(elapsed)}"
-    return f"about {_duration(elapsed * (1 - share) / share)} left" if share > 0.01 else "starting"
+        return f"took {duration(elapsed)}"
+    return (
+        f"about {duration(elapsed * (1 - share) / share)} left"
+        if share > 0.01
+        else f"{duration(elapsed)} so far"
+    )
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -7,6 +7,7 @@ from tiltlab.config.base import Source
 from tiltlab.config.study import Config
 from tiltlab.data.training import Kind, Records
 from tiltlab.errors import InputError
+from tiltlab.lm.renderer import Renderer
 from tiltlab.steps.base import Weights, fingerprint
 
 VERSION = 1
@@ -29,13 +30,18 @@ class RowsStep:
         room = config.max_length, config.align.max_answer_tokens if self.kind == "prompts" else 0
         return "rows-" + fingerprint(VERSION, kind, self.contents, self.model.identity, config.template, room)
 
+    def renderer(self) -> Renderer:
+        from tiltlab.lm.loading import load_renderer
+
+        return load_renderer(self.model.location, self.config.template)
+
     def run(self) -> Records:
-        from tiltlab.lm.loading import context_length, load_config, load_renderer
+        from tiltlab.lm.loading import context_length, load_config
         from tiltlab.training.encoding import encode
 
         config = self.config
         try:
-            renderer = load_renderer(self.model.location, config.template)
+            renderer = self.renderer()
             room = min(config.max_length, context_length(load_config(self.model.location)))
         except (OSError, ValueError) as error:
             raise InputError(

@@ -1,6 +1,9 @@
 """Hands a step its inputs from the folder, and stores what it gives. No step sees the store itself."""
 
 import logging
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,6 +18,8 @@ from tiltlab.steps.base import Step
 from tiltlab.steps.measuring import MeasurementStep, MeasurementTask
 from tiltlab.store.folder import Store
 from tiltlab.training.job import Job
+
+SECONDS_BETWEEN_NOTES = 2
 
 
 def run_step(step: Step, store: Store, resources: Resources, leads: bool = True) -> None:
@@ -40,7 +45,8 @@ def run_step(step: Step, store: Store, resources: Resources, leads: bool = True)
         share=store.share,
         withdraw=store.remove,
     )
-    made = step.run(job, store.replies)
+    with store.running(step.key) if leads else nullcontext():
+        made = step.run(job, store.replies)
     if leads and made:
         store.save_rows(step.key, made.records, made.dropped)
     elif leads and not step.until:
@@ -86,10 +92,27 @@ def run_measurements(task: MeasurementTask, store: Store) -> None:
             store.fail(step.key, cause)
             continue
         try:
-            store.save_tables(step.key, measured(step).stored)
+            with store.running(step.key) as tell:
+                model().on_progress = _telling(tell)
+                tables = measured(step).stored
+            store.save_tables(step.key, tables)
         except Exception as error:
             logging.getLogger(__name__).exception("%s failed on %s", step.name, task.checkpoint.name)
             store.fail(step.key, cause_of(error))
+
+
+def _telling(tell: Callable[[str], object]) -> Callable[[int, int], None]:
+    """An instrument goes over its items in as many passes as it likes, so only the present one has a known end."""
+    passes, told = 0, 0.0
+
+    def on_progress(done: int, of: int) -> None:
+        nonlocal passes, told
+        passes += not done
+        if (now := time.time()) >= told + SECONDS_BETWEEN_NOTES:
+            told = now
+            tell(f"pass {passes}, {done:,}/{of:,} texts")
+
+    return on_progress
 
 
 def _rows(step: Step, store: Store) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, ClassVar
 
 from tiltlab.config.methods import METHODS
 from tiltlab.steps.base import Counts, Step, portable
@@ -12,6 +12,9 @@ TRAINING_PASSES = 3
 
 
 class Training(Step):
+    schedule: ClassVar[str] = "linear"
+    """Of its learning rate, unless `trainer` names another."""
+
     @property
     def identity(self) -> Any:
         return portable(self.settings, "data")
@@ -28,6 +31,17 @@ class Training(Step):
     def copies(self) -> tuple[int, int]:
         """Of its model: in its engine, and gathered whole to sample from."""
         return 1, 0
+
+    @property
+    def learning_rate(self) -> str:
+        """As it acts, in words."""
+        rate, lora = self.settings.learning_rate, self.settings.lora
+        schedule = self.settings.trainer.get("lr_scheduler_type", self.schedule)
+        words = f"learning rate {rate:.3g} ({schedule} schedule)"
+        if not lora:
+            return words
+        scale = lora.alpha / lora.rank
+        return f"{words}, in effect {rate * scale:.3g} with LoRA's alpha / rank of {scale:g}"
 
     def check(self) -> None:
         if self.settings.trainer:
@@ -55,7 +69,7 @@ class RewardStep(Training):
 
 
 class AlignStep(Training):
-    block = "align"
+    block, schedule = "align", "constant"
 
     @property
     def kind(self) -> str:

@@ -15,15 +15,19 @@ from tiltlab.search.candidates import frontier
 from tiltlab.store import tables
 from tiltlab.store.folder import Store
 from tiltlab.store.manifest import Manifest
+from tiltlab.study.export import export
 from tiltlab.wording import Finding
 
 
 class Study(Results):
-    """The results that a folder holds so far. They are read once: open it again for newer ones."""
+    """The results that a folder holds so far. They are read once: open it again for newer ones.
 
-    def __init__(self, folder: str | Path) -> None:
+    `origin` is where its weights are, if `folder` is a copy without them.
+    """
+
+    def __init__(self, folder: str | Path, origin: Store | None = None) -> None:
         self.store = store = Store(Path(folder).expanduser().resolve())
-        manifest = store.manifest()
+        self._origin, manifest = origin or store, store.manifest()
         planned, unseen = (tables.measurements(store, runs) for runs in (manifest.runs, manifest.confirming))
         sampled = tables.sampled(store, planned)
         if manifest.format == 1:
@@ -62,6 +66,12 @@ class Study(Results):
         """One of an instrument's tables over all measured checkpoints; empty if it has no such table."""
         done = self.measurements[self.measurements.done & (self.measurements.instrument == instrument)]
         return tables.joined(self.store, done[[*tables.PLACE, "key"]], name).drop(columns="key")
+
+    def export(
+        self, checkpoint: str, folder: str | Path, *, arm: str | None = None, seed: int | None = None
+    ) -> Path:
+        """Writes a checkpoint's whole weights and tokenizer to a new folder, which transformers alone loads."""
+        return export(self._origin, checkpoint, folder, arm, seed)
 
     def __repr__(self) -> str:
         return f"Study({str(self.store.root)!r})"
