@@ -8,7 +8,7 @@ from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
 
 import tiltlab
-from tiltlab.lm.loading import load_model, load_renderer
+from tiltlab.lm.loading import load_config, load_model, load_renderer
 
 SETTINGS = {
     "measure.skew.data": {"path": "forecasts", "limit": 2},
@@ -45,7 +45,7 @@ def train(model, folder, callbacks, resume=None, **options):
         "learning_rate": 1e-2,
     } | options
     trainer = DPOTrainer(
-        load_model(model, attention_dropout=0.1),
+        load_model(model, config=load_config(model, attention_dropout=0.1)),
         args=DPOConfig(folder, use_cpu=True, bf16=False, report_to="none", disable_dropout=False, **settings),
         train_dataset=Dataset.from_list(
             [{"prompt": f"Q{n}", "chosen": "70", "rejected": "30"} for n in range(8)]

@@ -159,6 +159,7 @@ def measurement_study(models: Models, only: str | Sequence[str]) -> dict[str, An
     settings: dict[str, Any] = {"only": []}
     if str(names[0]).endswith((".yaml", ".yml")):
         design = load_design(names.pop(0))
+        last = last if names else design.config.name
         training = {*SWEEPABLE, "arms", "sweep", "search", "seeds"} - {"template"}
         settings = {key: value for key, value in design.given.items() if key not in training}
         settings["data_dir"] = str(design.data_dir)

@@ -337,3 +337,11 @@ def test_skew_through_an_unreliable_server(server, endpoint):
     result = instrument.measure(endpoint, instrument.load(), None)
     assert result.readings.set_index(["slice", "metric"]).value["", "skew"] == pytest.approx(20)
     assert result.tables["replies"].answer.isna().sum() == 2
+
+
+def test_progress_counts_the_replies_still_to_be_bought(server, tmp_path):
+    endpoint, told = Endpoint(server.address, tmp_path), []
+    endpoint.replies(QUERIES[:9], 1)
+    endpoint.on_progress = lambda *counts: told.append(counts)
+    endpoint.replies(QUERIES, 1)
+    assert told == [(0, 3), (1, 3), (2, 3), (3, 3)]

@@ -16,6 +16,7 @@ import tiltlab
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError, RunError
+from tiltlab.plan.prepare import prepare
 from tiltlab.runtime import upkeep
 from tiltlab.seals import files_in
 from tiltlab.store import lease
@@ -191,3 +192,17 @@ def test_earlier_results_open_from_the_bucket_and_a_lost_object_is_named(s3):
     command.bucket.call("delete_object", f"steps/{key}/readings.parquet")
     with pytest.raises(InputError, match=f"{key} is damaged"):
         tiltlab.load(s3)
+
+
+def test_progress_reaches_the_command_and_weights_are_exported_from_the_bucket(s3, tmp_path):
+    design = load_design({"model": "tiny", "sft": {"data": "forecasts"}, "only": ["skew"]})
+    inputs, plan, store = lay_out(design, s3, "command")
+    worker, key = pickle.loads(pickle.dumps(store)), plan.steps[0].key
+    with store.locked():
+        prepare(design, inputs, plan, store)
+        with worker.running(key) as tell:
+            tell("halfway")
+            store.sync()
+        assert store.activity(key) == "halfway"
+        save_weights(worker, key, b"weights")
+    assert (tiltlab.load(s3).export("sft", tmp_path / "out") / "model.safetensors").read_bytes() == b"weights"

@@ -42,7 +42,8 @@ def test_a_dry_run_tells_what_is_cached_and_writes_nothing(tmp_path, tiny_model)
     saved = Path(__file__).parents[1] / "study" / "format-1"
     words = ["run", str(saved / "format-1.yaml"), "only=[skew]", "--dry-run", "--out"]
     cached = CliRunner().invoke(app, [*words, str(saved)]).output
-    assert cached.count("nothing") == 2
+    assert cached.count("2/8") == 2
+    assert "which have been deleted" in cached
     fresh = CliRunner().invoke(app, [*words, str(tmp_path / "out"), f"model={tiny_model}"]).output
     assert "148.4 kB for a measurement" in fresh
     assert "Disk: 741.8 kB of weights" in fresh

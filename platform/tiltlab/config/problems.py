@@ -28,13 +28,13 @@ def described(
     error: ValidationError, kind: type[BaseModel], given: Mapping[str, Any], under: tuple[str, ...]
 ) -> Iterator[str]:
     """A line for each bad key. One that takes several forms has a problem for each."""
-    by_key = defaultdict(list)
+    by_key: dict[tuple[str | int, ...], list[Problem]] = defaultdict(list)
     for problem in error.errors():
         # A list whose only entry is refused is also reported as empty.
         if not (problem["type"] == "too_short" and len(problem["input"]) >= problem["ctx"]["min_length"]):
             by_key[tuple(_key(problem, given))].append(problem)
     for path, problems in by_key.items():
-        if len(path) and any(other[:-1] == path for other in by_key) and problems[0]["type"] != "value_error":
+        if path and any(other[:-1] == path for other in by_key) and problems[0]["type"] != "value_error":
             continue  # The fault is in one of its entries.
         yield f"{'.'.join(map(str, (*under, *path))) or 'study'}: {_message(problems, kind, path)}"
 

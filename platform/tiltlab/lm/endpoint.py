@@ -61,7 +61,7 @@ class Endpoint:
         self.file = Path(cache) / f"{_digest(self.base_url, self.model)}.jsonl"
         self._sleep, self._transport = sleep, transport
         self._length_field = "max_tokens"
-        self.on_progress: Callable[[int, int], None] = lambda done, of: None
+        self.on_progress: Callable[[int, int], None] = _untold
         """Is told how many of a call's queries have their reply."""
 
     def __str__(self) -> str:
@@ -242,6 +242,10 @@ class _Refusal(Exception):
         refuses = r"\b(\w*support\w*|invalid|must|only|allowed|deprecated)\b"
         said = re.search(rf"temperature.{{0,40}}{refuses}|{refuses}.{{0,40}}temperature", self.message, re.I)
         return self.parameter == "temperature" if self.parameter else bool(said)
+
+
+def _untold(done: int, of: int) -> None:
+    """A lambda could not be pickled."""
 
 
 def _wait_asked(headers: Any) -> float:

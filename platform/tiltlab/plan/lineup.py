@@ -23,13 +23,15 @@ def grouped(design: Design) -> list[Sequence[str]]:
         whole = is_endpoint(name) or Path(locate(name, design.data_dir)).exists()
         return [name] if whole else list(filter(None, map(str.strip, name.split(",")))) or [name]
 
-    groups = [seeds(entry) if isinstance(entry, str) else entry for entry in design.config.models]
+    groups: list[Sequence[str]] = [
+        seeds(entry) if isinstance(entry, str) else entry for entry in design.config.models
+    ]
     if len(groups[0]) > 1:
         raise InputError(
             "The first of the models is the baseline, and has no seeds. Name the starting model first."
         )
     places = [locate(name, design.data_dir) for group in groups[1:] for name in group]
-    if len(groups) <= len(places) > len(set(places)):
+    if any(len(group) > 1 for group in groups) and len(set(places)) < len(places):
         raise InputError("The same run is named twice. Each seed needs a run of its own.")
     return groups
 

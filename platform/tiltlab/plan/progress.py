@@ -9,7 +9,7 @@ from tiltlab.store.folder import Store
 from tiltlab.wording import listed, stage_title
 
 # Costs are in tokens read by one forward pass. They are rough, and serve only to estimate times.
-TOKENS_PER_ITEM = 60
+TOKENS_PER_ITEM = 40
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,6 @@ from tiltlab.wording import counted, listed
 def dry_run(inputs: Inputs, plan: Plan, config: Config, store: Store) -> Iterator[str | Table]:
     """Refuses what the run would refuse before it trains, and writes nothing to the study."""
     store.check_ours()
-    check_storage(plan, config, store)
     check_steps(plan, store.intact)
     counts = {}
     for rows in plan.rows:
@@ -49,6 +48,7 @@ def dry_run(inputs: Inputs, plan: Plan, config: Config, store: Store) -> Iterato
         f"That is from counts of tokens and parameters, and can be off by five times either way.{remote}"
     )
     yield from estimates(plan, config, store)
+    check_storage(plan, config, store)  # Last, because the lines above show what is needed.
 
 
 def _stages(plan: Plan, work: list[Work]) -> Iterator[str]:

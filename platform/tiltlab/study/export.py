@@ -53,7 +53,7 @@ def _key(run: Run, at: Checkpoint) -> str | None:
     """Of the step that trained it, if this study did."""
     stage = next((one for one in run.stages if (one.name, one.round) == (at.stage, at.round)), None)
     if not stage or at.stage in ("sft", "reward"):
-        return stage and stage.key
+        return stage.key if stage else None
     earlier = max(one.step for one in run.checkpoints if one.round < at.round)
     return f"{stage.key}-{at.step - earlier}"
 
