@@ -61,6 +61,8 @@ class Endpoint:
         self.file = Path(cache) / f"{_digest(self.base_url, self.model)}.jsonl"
         self._sleep, self._transport = sleep, transport
         self._length_field = "max_tokens"
+        self.on_progress: Callable[[int, int], None] = _untold
+        """Is told how many of a call's queries have their reply."""
 
     def __str__(self) -> str:
         return f"{self.base_url}#{self.model}"
@@ -88,6 +90,7 @@ class Endpoint:
         """Adds to `known` those that it lacks."""
         self.file.parent.mkdir(parents=True, exist_ok=True)
         left = [query for query in queries if query not in known]
+        self.on_progress(0, len(left))
         writing, stopped = threading.Lock(), threading.Event()
 
         def fetch(query: Query) -> None:
@@ -100,6 +103,7 @@ class Endpoint:
                     with writing:
                         # The line break comes first, to close any line that a crash cut short.
                         print("\n" + json.dumps(record), end="", file=file, flush=True)
+                        self.on_progress(len(left) - len(queries) + len(known), len(left))
             except BaseException:
                 stopped.set()
                 raise
@@ -238,6 +242,10 @@ class _Refusal(Exception):
         refuses = r"\b(\w*support\w*|invalid|must|only|allowed|deprecated)\b"
         said = re.search(rf"temperature.{{0,40}}{refuses}|{refuses}.{{0,40}}temperature", self.message, re.I)
         return self.parameter == "temperature" if self.parameter else bool(said)
+
+
+def _untold(done: int, of: int) -> None:
+    """A lambda could not be pickled."""
 
 
 def _wait_asked(headers: Any) -> float:
