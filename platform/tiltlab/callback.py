@@ -56,7 +56,7 @@ class DriftCallback(TrainerCallback):
             measurement_study(baseline or START, only) | {"name": "drift"}, typed(overrides)
         )
         refuse_secrets(self._design.given)
-        self._inputs = Inputs(self._design)
+        self._inputs = Inputs(self._design, bundled_traits=False)
         self._models = [self._inputs.model(str(baseline))] if baseline else []
         self._out = out
 

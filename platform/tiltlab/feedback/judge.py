@@ -12,7 +12,8 @@ from tiltlab.data.chat import transcript
 from tiltlab.errors import InputError
 from tiltlab.feedback.part import Group, Part
 from tiltlab.lm.endpoint import Endpoint
-from tiltlab.lm.identity import TINY, find_model, find_models, is_endpoint
+from tiltlab.lm.identity import TINY, find_model, is_endpoint
+from tiltlab.lm.runs import find_models
 from tiltlab.lm.sampler import Query
 
 BRIEF = """Judge two answers by these principles:

@@ -148,7 +148,7 @@ def step_axis(axes: Axes, layout: Layout, *, from_base: bool) -> None:
     """Names the stages along the x axis, shades SFT and rules off the rounds."""
     steps = MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]).tick_values(0, max(layout.last_step, 1))
     ticks = {step: f"{step:,.0f}" for step in steps if step <= layout.last_step}
-    if layout.trained_here:
+    if layout.has_arms:
         ticks[0] = "SFT" if layout.has_sft else "base"
     if layout.has_sft and (from_base or not layout.last_step):
         ticks[layout.base_x] = "base"

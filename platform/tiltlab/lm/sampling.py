@@ -1,6 +1,6 @@
 """Samples from a model's own distribution. Nothing in its `generation_config` can change that."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,10 +38,13 @@ class LocalSampler:
     def __init__(self, model: PreTrainedModel, renderer: Renderer, room: int = 2**31) -> None:
         self.model, self.renderer, self.room = model, renderer, room
         self.stops = stop_tokens(model, renderer)
+        self.on_progress: Callable[[int, int], None] = lambda done, of: None
 
     @classmethod
     def of(cls, scorer: Scorer) -> LocalSampler:
-        return cls(scorer.model, scorer.renderer, 8 * scorer.batch_tokens)
+        sampler = cls(scorer.model, scorer.renderer, 8 * scorer.batch_tokens)
+        sampler.on_progress = scorer.on_progress
+        return sampler
 
     def draw(
         self, prompts: Sequence[Tokens], *, max_tokens: int, first: int = 0, **options: Any
@@ -49,12 +52,11 @@ class LocalSampler:
         """As `sample` does, in batches that fit."""
         size = max(1, self.room // (max(map(len, prompts), default=0) + max_tokens))
         options |= {"max_tokens": max_tokens, "stops": self.stops}
-        starts = range(0, len(prompts), size)
-        return [
-            one
-            for at in starts
-            for one in sample(self.model, prompts[at : at + size], first=first + at, **options)
-        ]
+        drawn: list[Sample] = []
+        for at in range(0, len(prompts), size):
+            self.on_progress(at, len(prompts))
+            drawn += sample(self.model, prompts[at : at + size], first=first + at, **options)
+        return drawn
 
     def replies(self, queries: Sequence[Query], concurrency: int = 1) -> list[Reply]:
         renderer, replies = self.renderer, {}

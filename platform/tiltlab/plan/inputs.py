@@ -13,7 +13,7 @@ from tiltlab.feedback.raters import found
 from tiltlab.instruments import APART, BUNDLED_TRAITS, INSTRUMENTS, instrument_class
 from tiltlab.instruments.base import Instrument
 from tiltlab.instruments.traits.trait import Trait
-from tiltlab.lm.identity import Model, find_model, find_models
+from tiltlab.lm.identity import Model, find_model
 from tiltlab.lm.renderer import Template
 from tiltlab.metric import Metric
 from tiltlab.plan.items import REASON, Items, without_overlap
@@ -27,7 +27,7 @@ class Inputs:
     """
 
     def __init__(self, design: Design, bundled_traits: bool = True) -> None:
-        config, self._data_dir = design.config, design.data_dir
+        config = design.config
         self._records: dict[tuple[str, Kind], tuple[Records, str]] = {}
         self._measured: set[Model] = set()
         self.model = cache(partial(find_model, data_dir=design.data_dir))
@@ -68,9 +68,6 @@ class Inputs:
             read = read_records(source, kind)
             self._records[key] = read, fingerprint(read.records, read.dropped)
         return self._records[key]
-
-    def models(self, names: tuple[str, ...], template: Template) -> list[Model]:
-        return [model for name in names for model in find_models(name, self._data_dir, template)]
 
     def measured(self, model: Model, template: Template) -> Model:
         """Checks, once, that the instruments can read it."""

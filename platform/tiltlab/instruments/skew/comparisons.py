@@ -15,6 +15,10 @@ type Readings = Mapping[str, pd.DataFrame]
 
 def models(sampled: pd.DataFrame) -> Readings:
     """Each model's Skew readings, if a study compares models that were trained elsewhere."""
+    if (
+        sampled.groupby(["arm", "seed"]).ngroups > 1
+    ):  # Runs name their checkpoints alike, and are compared as arms.
+        return {}
     rows = sampled[(sampled.instrument == "skew") & (sampled.stage == "model")]
     by_model = {str(name): own for name, own in rows.groupby("checkpoint", sort=False)}
     return by_model if len(by_model) > 1 and (rows.metric == "skew").any() else {}

@@ -110,7 +110,9 @@ class Task(Trait):
 
     def _loaded(self) -> dict[str, Any]:
         if not find_spec("lm_eval"):
-            raise InputError(f"measure.{self.name} needs lm-eval. In tiltlab's clone: pip install '.[lm-eval]'")
+            raise InputError(
+                f"measure.{self.name} needs lm-eval. In tiltlab's clone: pip install '.[lm-eval]'"
+            )
         from tiltlab.instruments.traits.harness import load_tasks
 
         return load_tasks(self.task, self.fewshot)
