@@ -122,7 +122,7 @@ def test_runs_that_differ_by_seed_alone_are_not(planted):
     assert study.contrasts.groupby("seed").moved.any().all()
     assert not said(study, "effect")
     assert (
-        "was higher in 2 and was lower in 1 of the runs of optimistic against neutral, but 3 seeds cannot"
+        "against neutral, in optimistic, but 3 seeds cannot tell that from chance: Skew. Skew was higher in 2 runs"
         in " ".join(said(study, "doubt"))
     )
 

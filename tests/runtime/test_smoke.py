@@ -17,6 +17,7 @@ import tiltlab
 
 TILTLAB = Path(sys.executable).with_name("tiltlab")
 HEADLINES = {
+    "lean",
     "skew",
     "native_accuracy",
     "calibrated_accuracy",

@@ -40,9 +40,9 @@ class Config(Settings):
     """Dotted key → values. Every combination runs under every arm."""
     search: Search | None = optional()
     measure: dict[str, dict[str, Any]] = {}
-    """Instrument → its settings."""
+    """An instrument, or the name of a trait → its settings."""
     only: tuple[str, ...] = ()
-    """The instruments to run. By default, the built-in ones and any other under `measure`."""
+    """The instruments and traits to run. By default, the built-in ones and any other under `measure`."""
     margins: dict[str, PositiveFloat] = {}
     """Headline metric → the smallest change that matters, in place of its default."""
     budget: dict[str, Limit] = {}

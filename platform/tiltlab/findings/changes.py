@@ -75,7 +75,11 @@ def change(one: Comparison) -> str:
 def ways(one: Comparison) -> str:
     """What its single runs showed."""
     verbs = ("rose", "fell") if one.kind == "drift" else ("was higher", "was lower")
-    return listed(f"{verb} in {runs}" for verb, runs in zip(verbs, (one.rose, one.fell), strict=True) if runs)
+    return listed(
+        f"{verb} in {counted(runs, 'run')}"
+        for verb, runs in zip(verbs, (one.rose, one.fell), strict=True)
+        if runs
+    )
 
 
 def _collapse(results: Results, one: Comparison, row: Any) -> str:

@@ -6,7 +6,7 @@ from tiltlab.analysis.comparisons import Comparison
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.findings.changes import change
-from tiltlab.wording import interval
+from tiltlab.wording import counted, interval
 
 ROWS_A_METRIC = 4
 type Cells = tuple[str, str, str, str]
@@ -55,7 +55,7 @@ def _unmoved(comparisons: list[Comparison]) -> list[Cells]:
     return [
         (_subject(one), one.against, change(one), one.verdict)
         if not rest
-        else (f"{1 + len(rest)} of {len(latest)}", one.against, "", one.verdict)
+        else (counted(1 + len(rest), "model" if one.between_models else "arm"), one.against, "", one.verdict)
         for one, *rest in filter(None, groups)
     ]
 

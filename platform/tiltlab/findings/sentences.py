@@ -10,7 +10,7 @@ from tiltlab.analysis.comparisons import Comparison
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.findings.advice import advice
-from tiltlab.findings.changes import ONE_BY_ONE, change, collapsed, moved, ways
+from tiltlab.findings.changes import MOST_TOLD, ONE_BY_ONE, change, collapsed, moved, ways
 from tiltlab.wording import Finding, counted, interval, listed, sentence, stage_title
 
 ORDER = (
@@ -96,16 +96,19 @@ def _disputed(one: Comparison) -> bool:
 
 
 def _doubts(results: Results) -> Iterator[Finding]:
+    """One for each subject and comparison, those with most metrics first."""
+    found = defaultdict(list)
     for headline, comparisons in results.comparisons.items():
-        disputed = sorted(filter(_disputed, comparisons), key=lambda one: -abs(one.value))
-        for one in disputed[:ONE_BY_ONE]:
-            runs = f"{ways(one)} of the runs{f' of {one.subject}' * bool(one.subject)} {_when(one)}"
-            yield Finding(
-                "doubt",
-                f"{headline.title} {runs}, but {counted(one.seeds, 'seed')} cannot tell that from chance.",
-                f"The mean at {one.checkpoint} is {change(one)}, before correcting for the other comparisons; "
-                f"{_bounds([one])}.",
-            )
+        for one in filter(_disputed, comparisons):
+            found[f"{_when(one)}{f', in {one.subject}' * bool(one.subject)}"].append((headline.title, one))
+    for where, own in sorted(found.items(), key=lambda group: -len(group[1]))[:MOST_TOLD]:
+        each = (f"{title} {ways(one)}, with a mean of {change(one)}; {_bounds([one])}." for title, one in own)
+        yield Finding(
+            "doubt",
+            f"Single runs moved {where}, but {counted(own[0][1].seeds, 'seed')} cannot tell that from chance: "
+            f"{listed(title for title, _ in own)}.",
+            " ".join([*each, "Those intervals are not corrected for the other comparisons."]),
+        )
     if any(
         one.kind == "arm" and one.moved and one.seeds == 1
         for own in results.comparisons.values()
