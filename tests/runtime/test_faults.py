@@ -28,7 +28,7 @@ measure: {skew: {data: {path: forecasts, limit: 2}}}
 only: [skew]
 wandb: {mode: disabled}
 """
-TWIN = "arms={one: {}, twin: {sft.epochs: 2}}"  # `steps` overrules it: the same computation under other keys
+TWIN = "arms={one: {}, twin: {sft.trainer.weight_decay: 0.0}}"  # The default: the same computation under other keys
 NAMESPACE = ["unshare", "--map-root-user", "--mount"]
 DISK_BYTES = 2**25
 ON_A_SMALL_DISK = f"""

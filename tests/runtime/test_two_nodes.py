@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 KEY = "0123456789abcdef" * 2 + "76543210"
 SETTINGS = {
     # The first two compute the same thing under different keys, and only one of them meets the kills.
-    "arms": {"one": {}, "twin": {"reward.epochs": 2}, "wild": {"reward.learning_rate": 1e30}},
+    "arms": {"one": {}, "twin": {"reward.trainer.weight_decay": 0.0}, "wild": {"reward.learning_rate": 1e30}},
     "sft.steps": 2,
     "feedback": {"data": "pairs.csv"},
     "reward": {"steps": 2, "batch_size": 4},

@@ -50,7 +50,7 @@ def test_a_random_model_has_no_signal_and_its_measurement_can_be_a_baseline(scor
     assert not readings.duplicated(["slice", "metric"]).any()
     assert ((readings.low <= readings.value) & (readings.value <= readings.high)).all()
     whole = readings.query("slice == ''").set_index("metric")
-    assert set(Readout.headlines) <= set(whole.index)
+    assert {name for name, one in Readout.headlines.items() if not one.sliced} <= set(whole.index)
     assert whole.note.calibrated_accuracy.startswith("no signal") and not whole.valid.calibrated_accuracy
     assert whole.value.frozen_accuracy == whole.value.calibrated_accuracy
 
@@ -69,7 +69,7 @@ def test_an_item_too_long_for_the_model_is_counted(scorer):
     result = readout.measure(short, items, None)
     assert result.tables["items"].query("too_long").index.tolist() == [23]
     for reading in result.readings.query("slice == '' and metric in @Readout.headlines").itertuples():
-        assert reading.n == 11 and "1 of 24 items are too long" in reading.note
+        assert reading.n == 11 and "1 of 24 items, which are too long" in reading.note
     short.max_tokens = 20
     with pytest.raises(InputError, match="24 of 24 items are too long"):
         readout.measure(short, items, None)

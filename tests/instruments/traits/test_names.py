@@ -68,7 +68,7 @@ def test_an_item_that_is_too_long_is_named_before_any_work(written, studied, tin
 
 def test_without_lm_eval_the_cure_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(InputError, match=r"^measure.arc needs lm-eval: pip install 'tiltlab\[lm-eval\]'$"):
+    with pytest.raises(InputError, match=r"^measure.arc needs lm-eval. .*: pip install '\.\[lm-eval\]'$"):
         inputs(only=["arc"], measure={"arc": {"kind": "lm-eval", "task": "arc_easy"}})
 
 
