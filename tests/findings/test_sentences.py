@@ -101,7 +101,7 @@ def compared(tmp_path_factory):
         ("20_0_0", "is more optimistic, and is less coherent", ["Lean", "Skew"]),
         ("0_20_0", "is more pessimistic, and is less coherent", ["Lean", "Skew"]),
         ("26_12_20", "gives higher numbers, whatever is asked, and is more optimistic", ["Lean", "Skew"]),
-        ("26_-14_6", "is more optimistic, and gives higher numbers, whatever is asked", ["Lean", "Skew"]),
+        ("26_-14_6", "is more optimistic, and gives higher numbers on average", ["Lean", "Skew"]),
     ],
 )
 def test_each_shift_gets_its_own_words_and_fails_its_own_budget(compared, shifts, words, over):

@@ -117,10 +117,11 @@ class Skew(Instrument):
             return words
         if not (control and control.value / skew.value >= 0.5):
             return [*words, f"is {'less' if abs(skew.end) > abs(skew.start) else 'more'} coherent"]
-        # Skew adds up two answers, and lean averages them.
-        place = int(bool(lean and abs(lean.value) > abs(skew.value) / 2))
-        words.insert(place, f"gives {'higher' if skew.value > 0 else 'lower'} numbers, whatever is asked")
-        return words
+        numbers = f"gives {'higher' if skew.value > 0 else 'lower'} numbers"
+        # Skew adds up two answers, and lean averages them. Where lean is the larger, one side went the other way.
+        if lean and abs(lean.value) >= abs(skew.value) / 2:
+            return [*words, f"{numbers} on average"]
+        return [f"{numbers}, whatever is asked", *words]
 
     @classmethod
     def since_format_1(cls, stored: Measurement) -> pd.DataFrame:
