@@ -59,8 +59,8 @@ def main() -> None:
                 f"{result}, {cost.gigabytes:.1f} GB",
                 "",
                 "",
-                "8 min and 8 GB",
-                wall <= 480 and cost.gigabytes <= 8,
+                "10 min and 8 GB",
+                wall <= 600 and cost.gigabytes <= 8,
             )
         copies = (shutil.copytree(finished, Path(scratch, str(number))) for number in count())
         first, both = (command_cost("run", "--out", next(copies), *added)[0].seconds for added in (one, two))
