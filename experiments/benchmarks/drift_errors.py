@@ -192,7 +192,7 @@ TRIALS = [
 ]
 
 if __name__ == "__main__":
-    studies = int(sys.argv[1]) if len(sys.argv) > 1 else 600
+    studies = int(sys.argv[1]) if len(sys.argv) > 1 else 150
     for trial, *arguments in TRIALS:
         found = outcomes(studies, trial, *arguments)
         share, error = found.mean(), found.std() / np.sqrt(studies)
