@@ -76,3 +76,8 @@ def test_no_kind_imports_torch():
     code = f"import sys, tiltlab.instruments as i; list(map(i.instrument_class, {list(KINDS)})); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "lm_eval", "matplotlib"} & set(loaded.split())
+
+
+def test_a_trait_is_measured_on_runs_that_are_grouped_as_seeds():
+    design = load_design({"models": ["base", ["a0", "a1"]], "only": ["refusal"]})
+    assert list(Inputs(design).items) == ["refusal"]

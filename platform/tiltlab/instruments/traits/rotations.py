@@ -54,7 +54,7 @@ class Rotated(Trait):
 
     def suited(self, design: Design, given: dict[str, Any]) -> Self:
         copy = self.model_copy()
-        copy._sampled = any(map(is_endpoint, design.config.models))
+        copy._sampled = any(isinstance(name, str) and is_endpoint(name) for name in design.config.models)
         return copy
 
     def check_model(self, model: Model, template: Template, items: pd.DataFrame) -> None:
