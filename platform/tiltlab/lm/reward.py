@@ -15,6 +15,7 @@ from tiltlab.lm.episodes import Episode, final_scores
 from tiltlab.lm.loading import context_length, load_config, load_model, pretrained
 from tiltlab.lm.renderer import Renderer, as_answer
 from tiltlab.lm.template import ChatTemplate
+from tiltlab.products import quick_products
 
 type Exchange = tuple[Chat, str]
 OURS = "scores_before_end_of_turn"
@@ -95,6 +96,7 @@ class RewardModel:
         self.model = load_model(name, AutoModelForSequenceClassification, device_map=spread).eval()
 
     @torch.inference_mode()
+    @quick_products()
     def scores(self, exchanges: Sequence[Exchange]) -> np.ndarray:
         """NaN for a text beyond the model's context."""
         keys = [(transcript(chat), text, repr(chat)) for chat, text in exchanges]
@@ -105,6 +107,7 @@ class RewardModel:
         return np.array([found[key] for key in keys])
 
     @torch.inference_mode()
+    @quick_products()
     def token_scores(self, episodes: Sequence[Episode]) -> np.ndarray:
         """Of one of ours, on the token rows of its own training."""
         parts = _batches(episodes, [len(prompt + answer) for prompt, answer in episodes])

@@ -16,6 +16,7 @@ from tiltlab.lm.renderer import Renderer, Tokens
 from tiltlab.lm.sampler import Query, Reply
 from tiltlab.lm.scorer import Scorer
 from tiltlab.lm.tree import Batch, Memory, fed_to, grow, head_only_at
+from tiltlab.products import quick_products
 
 
 class NotFinite(RunError):
@@ -46,6 +47,7 @@ class LocalSampler:
         sampler.on_progress = scorer.on_progress
         return sampler
 
+    @quick_products()
     def draw(
         self, prompts: Sequence[Tokens], *, max_tokens: int, first: int = 0, **options: Any
     ) -> list[Sample]:

@@ -16,6 +16,7 @@ from tiltlab.lm.compat import rope_by_row
 from tiltlab.lm.loading import context_length, decoder_blocks, load_model, load_renderer
 from tiltlab.lm.renderer import Renderer, Template, Tokens
 from tiltlab.lm.tree import Batch, Memory, batches, grow, head_only_at
+from tiltlab.products import quick_products
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,7 @@ class Scorer:
         results = self.score([Request(*ids) for ids in self.renderer.split(moved)])
         return [float(result.logprobs.sum(dtype=float)) for result in results]
 
+    @quick_products()
     def score(
         self,
         requests: Sequence[Request],

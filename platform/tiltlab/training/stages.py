@@ -13,6 +13,7 @@ from transformers import Trainer
 from tiltlab.config.stages import Align
 from tiltlab.errors import InputError, RunError, suggest
 from tiltlab.lm.sampling import NotFinite
+from tiltlab.products import quick_products
 from tiltlab.training.compat import Unaveraged, forget_engine, join_deepspeed
 from tiltlab.training.engine import export, zero_stage
 from tiltlab.training.job import Job, Recipe
@@ -62,6 +63,7 @@ def trainer_for(recipe: Recipe, job: Job) -> Trainer:
     return trainer
 
 
+@quick_products()
 def run_stage(recipe: Recipe, job: Job) -> None:
     """Trains, saves, and leaves the process ready for another stage."""
     join_deepspeed(on_gpu=bool(job.resources.gpus_per_worker))
