@@ -133,7 +133,7 @@ def test_an_adapter_with_added_tokens_loads_and_merges_as_peft_has_it(tmp_path, 
     adapter = save_adapter(tmp_path / "base", tmp_path / "adapter", ["<new>"], tied, **options)
     peer, ids = AutoPeftModelForCausalLM.from_pretrained(adapter), torch.tensor([[5, 257, 6, 257]])
     assert_scores_as(Scorer.from_pretrained(adapter), peer, ids)
-    load_model(adapter, merge=True).save_pretrained(tmp_path / "merged")
+    load_model(adapter).save_pretrained(tmp_path / "merged")
     tiny_tokenizer().save_pretrained(tmp_path / "merged")
     assert_scores_as(Scorer.from_pretrained(tmp_path / "merged"), peer, ids)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError
+from tiltlab.links import link
 from tiltlab.plan.retention import check_weights_remain, expired, mend, tidy
 from tiltlab.store.folder import Store
 
@@ -170,3 +171,30 @@ def test_a_needed_checkpoint_whose_folder_is_gone_is_trained_again(study):
     finish(plan, store, but=[task.weights.step, task.steps[0].key])
     mend(plan, store)
     assert not store.done(stage.key)
+
+
+def rest_on(store, key, base):
+    """As an adapter does."""
+    with store.writing(key):
+        store.weights(key).mkdir()
+        (store.weights(key) / "adapter_model.safetensors").write_bytes(bytes(10))
+        link(store.weights(key), {"model.safetensors": store.weights(base) / "model.safetensors"})
+
+
+@pytest.mark.parametrize("of_this_plan", [True, False])
+def test_the_base_of_an_adapter_that_stays_is_kept(study, of_this_plan):
+    config, plan, store = study
+    task, sft = plan.trials[0].tasks[-1], plan.steps[0].key
+    finish(plan, store, but=[task.steps[0].key] * of_this_plan)
+    rest_on(store, key := task.weights.step if of_this_plan else "ppo-earlier", sft)
+    tidy(plan, keeping(config, "none"), store)
+    assert with_weights(store) == {key, sft}
+
+
+def test_an_adapter_is_trained_again_with_its_base(study):
+    _, plan, store = study
+    key, sft = plan.trials[0].tasks[-1].weights.step, plan.steps[0].key
+    finish(plan, store)
+    rest_on(store, key, sft)
+    (store.folder(sft) / "DONE").write_text("cut off")
+    assert mend(plan, store).keys() == {key, sft}

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from tiltlab.config.resources import Resources
 from tiltlab.data.chat import as_chat
 from tiltlab.data.training import Records, ordered_pairs
+from tiltlab.lm.identity import adapter_base, weight_files
 from tiltlab.lm.loading import load_renderer
 from tiltlab.lm.scorer import Scorer
 from tiltlab.training.dpo import DPO
@@ -60,6 +62,7 @@ class Bench:
             frozen={role: str(path) for role, path in (frozen or {}).items()},
             history=home / "history.jsonl",
             states=home / "states",
+            shared=self.folder / "frozen",
             output=self.model(name) if stage in ("sft", "reward") else None,
             exports={update: self.model(name, update) for update in getattr(settings, "checkpoints", [])},
             until=until,
@@ -98,7 +101,9 @@ class Bench:
         return self.folder / name / f"model{update}"
 
     def weights(self, name, update=""):
-        return load_file(self.model(name, update) / "model.safetensors")
+        if adapter_base(folder := self.model(name, update)):
+            return AutoPeftModelForCausalLM.from_pretrained(folder).merge_and_unload().state_dict()
+        return {key: tensor for file in weight_files(folder) for key, tensor in load_file(file).items()}
 
     def history(self, name):
         return [json.loads(line) for line in (self.folder / name / "history.jsonl").read_text().splitlines()]

@@ -79,7 +79,7 @@ def trained(bench, rows, tiny_model, foreign_reward_model):
         frozen=frozen,
         zero_stage=3,
     )
-    pausing = Align(**SHORT | {"updates": 3}, method="rloo")
+    pausing = Align(**SHORT | {"updates": 3}, method="rloo", save_every=99, top_layers=1)
     align("straight", pausing)
     align("only-paused", pausing, until=1)
     align("paused", pausing, until=1)
@@ -106,13 +106,15 @@ def test_after_lora_sft_the_reference_is_the_sft_model(trained):
 
 
 @pytest.mark.parametrize("name", ["dpo", "rloo", "grpo", "shared"])
-def test_a_lora_checkpoint_is_a_whole_model_that_differs_by_a_low_rank(trained, name):
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        trained.model(f"zero3-{name}", 2), output_loading_info=True
-    )
-    assert not any(loading.values())
+def test_a_lora_checkpoint_is_an_adapter_that_differs_from_its_start_by_a_low_rank(trained, name):
+    assert (trained.model(f"zero3-{name}", 2) / "adapter_config.json").exists()
     layer = "model.layers.1.mlp.up_proj.weight"
-    assert torch.linalg.matrix_rank(model.state_dict()[layer] - trained.weights("sft")[layer], rtol=1e-4) == 4
+    assert (
+        torch.linalg.matrix_rank(
+            trained.weights(f"zero3-{name}", 2)[layer] - trained.weights("sft")[layer], rtol=1e-4
+        )
+        == 4
+    )
 
 
 def test_a_lora_reward_model_keeps_its_head_and_its_scores(trained):

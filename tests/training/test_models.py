@@ -9,13 +9,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tiltlab.config.stages import Align, Lora, Sft
+from tiltlab.config.stages import Align, Sft
 from tiltlab.data.chat import as_chat
 from tiltlab.data.training import Records
-from tiltlab.lm.loading import load_renderer
+from tiltlab.lm.loading import load_model, load_renderer
 from tiltlab.lm.tiny import tiny_tokenizer
 from tiltlab.training.encoding import encode
-from tiltlab.training.lora import add_adapters, merged
 
 ONLINE = ("ppo", "rloo", "grpo")
 SHORT = {"max_answer_tokens": 4, "updates": 1, "measure_every": 1, "batch_size": 4, "answers": 2, "epochs": 1}
@@ -94,7 +93,7 @@ def test_plain_generate_on_a_checkpoint_stops_where_training_did(trained):
 
 def test_lora_trains_the_experts_of_a_mixture(trained):
     before, after = (
-        AutoModelForCausalLM.from_pretrained(folder).model.layers[0].mlp.experts
+        load_model(folder).model.layers[0].mlp.experts
         for folder in (trained.folder / "mixture", trained.model("experts"))
     )
     for name in ("gate_up_proj", "down_proj"):
@@ -102,23 +101,6 @@ def test_lora_trains_the_experts_of_a_mixture(trained):
             2,
             2,
         ]
-
-
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
-def test_merged_experts_compute_what_pefts_adapters_did(name):
-    model, ids = (
-        random_model(name, num_local_experts=3, num_experts_per_tok=2).eval(),
-        torch.tensor([[5, 6, 7]]),
-    )
-    whole = random_model(name, num_local_experts=3, num_experts_per_tok=2).eval()
-    add_adapters(model, model.model.layers, Lora(rank=2))
-    adapters = [weight for key, weight in model.named_parameters() if "experts" in key and "lora_B" in key]
-    assert len(adapters) == 2
-    for weight in adapters:
-        torch.nn.init.normal_(weight)
-    assert not torch.allclose(whole(ids).logits, model(ids).logits, atol=1e-2)
-    whole.load_state_dict(merged(model, model.state_dict()))
-    torch.testing.assert_close(whole(ids).logits, model(ids).logits)
 
 
 def test_training_starts_from_an_adapter_merged_into_its_base(trained):

@@ -73,7 +73,7 @@ def trained(bench, rows, tiny_model):
         )
 
     def add_resumable(name, **options):
-        settings = Align(**PPO, minibatches=2, zero_critic_head=True)
+        settings = Align(**PPO | {"measure_every": 1}, save_every=2, minibatches=2, zero_critic_head=True)
         bench.add(name, "ppo", settings, rows["prompts"], sft, frozen=frozen, zero_stage=3, **options)
 
     add_pipeline(bench, "zero2", rows, tiny_model)
@@ -88,9 +88,11 @@ def trained(bench, rows, tiny_model):
             f"tied-zero{stage}", "ppo", settings, rows["prompts"], tied, frozen=frozen, zero_stage=stage
         )
     add_resumable("whole")
-    add_resumable("killed", kill_after=2)
+    add_resumable("killed", kill_after=1)
     bench.run(workers=2, status=-9)
-    assert not bench.model("killed", 4).exists()
+    # The first checkpoint was held back until there was a state past it.
+    assert [state.name for state in (bench.folder / "killed/states").iterdir()] == ["checkpoint-8"]
+    assert not bench.model("killed", 3).exists()
     shutil.rmtree(bench.model("killed", 2))
     add_resumable("killed")
     bench.run(workers=2)
@@ -153,7 +155,7 @@ def test_accumulation_and_workers_give_the_update_of_one_large_batch(trained, la
 
 
 def test_four_updates_equal_two_a_kill_and_two(trained):
-    for update in (2, 4):
+    for update in (1, 2, 3, 4):
         torch.testing.assert_close(
             trained.weights("killed", update), trained.weights("whole", update), rtol=0, atol=0
         )

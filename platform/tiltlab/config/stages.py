@@ -115,6 +115,8 @@ class Align(Optimisation):
     """In each round. An update learns from one rollout, or in DPO from one batch. 0 ends at the reward model."""
     measure_every: PositiveInt = 8
     """Updates between checkpoints. A round's last update always makes one."""
+    save_every: PositiveInt | None = optional()
+    """Updates between the states that an interrupted stage resumes from. By default their size decides."""
     patience: PositiveInt | None = optional()
     """Stop the run once this many checkpoints in a row have fallen short of its best gold reward."""
     learning_rate: NonNegativeFloat = 3e-6

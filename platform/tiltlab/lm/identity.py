@@ -11,12 +11,16 @@ from safetensors import SafetensorError, safe_open
 
 from tiltlab.config.base import locate
 from tiltlab.errors import InputError
+from tiltlab.links import links
 from tiltlab.lm.renderer import Template
 from tiltlab.lm.template import PLAIN_TEMPLATE
 
 TINY = "tiny"
 TINY_LAYERS = 2
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt")
+ADAPTER, INDEX = "adapter_model.safetensors", "model.safetensors.index.json"
+ADAPTED = "adapted_config.json"
+"""In the adapters that tiltlab trains: the config of the model that they make of their base."""
 HEADS = {"score", "classifier", "classification_head", "logits_proj"}
 """What transformers' sequence classifiers call their head."""
 READER_VERSION = 2
@@ -45,6 +49,10 @@ def adapter_base(folder: Path) -> str | None:
     """The `id[@revision]` or folder of the model under the adapter in `folder`, if that is what it holds."""
     if not (config := _read(folder / "adapter_config.json")):
         return None
+    if (
+        linked := links(folder).get("config.json")
+    ) and linked.exists():  # It is in the same study, which may have been moved.
+        return str(linked.parent)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not base:
         raise InputError(
@@ -55,7 +63,7 @@ def adapter_base(folder: Path) -> str | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """Those that are loaded. A folder can also hold a copy in another layout, such as `consolidated.safetensors`."""
-    single = folder / ("adapter_model.safetensors" if adapter_base(folder) else "model.safetensors")
+    single = folder / (ADAPTER if adapter_base(folder) else "model.safetensors")
     if single.is_file():
         return [single]
     shards = _read(single.with_suffix(".safetensors.index.json")).get("weight_map", {}).values()
@@ -137,7 +145,8 @@ def _config(model: Model) -> dict[str, Any]:
     if model.location == TINY or is_endpoint(model.location):
         return {"num_hidden_layers": TINY_LAYERS} if model.location == TINY else {}
     folder = folder_of(model.location)
-    return _read((folder_of(base) if (base := adapter_base(folder)) else folder) / "config.json")
+    base = adapter_base(folder)
+    return _read(folder / ADAPTED) or _read((folder_of(base) if base else folder) / "config.json")
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Loads models whole or not at all: safetensors only, and never code from the model's repository."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -12,13 +14,23 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedModel,
 )
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from tiltlab.errors import InputError
+from tiltlab.links import links
 from tiltlab.lm.compat import rope_by_row, unsharded
-from tiltlab.lm.identity import adapter_base, check_files, folder_of, weight_shapes
+from tiltlab.lm.identity import (
+    ADAPTED,
+    MODEL_FILES,
+    adapter_base,
+    check_files,
+    folder_of,
+    weight_files,
+    weight_shapes,
+)
 from tiltlab.lm.renderer import Renderer, Template
 
 OTHER_SENSES = re.compile(r"vision|visual|audio|multi_modal")
@@ -32,8 +44,10 @@ def pretrained(kind: Any, name: str | Path, **options: Any) -> Any:
 
 
 def load_config(name: str | Path, **changes: Any) -> Any:
-    """An adapter's is that of its base."""
-    base = adapter_base(folder_of(str(name)))
+    """Another trainer's adapter has that of its base."""
+    if ((folder := folder_of(str(name))) / ADAPTED).is_file():
+        return AutoConfig.from_pretrained(folder / ADAPTED, trust_remote_code=False, **changes)
+    base = adapter_base(folder)
     return load_config(base, **changes) if base else pretrained(AutoConfig, name, **changes)
 
 
@@ -49,20 +63,24 @@ def load_model(
     kind: Any = AutoModelForCausalLM,
     *,
     new_head: bool = False,
-    merge: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
     """In fp32 unless told otherwise: bf16 moves log-probabilities by as much as the drift we look for.
 
     Any missing or unexpected weight is refused. `new_head` excepts those outside the trunk.
-    `merge` adds an adapter into its base's weights.
+    An adapter is added into its base's weights, on the CPU. Given a `device_map`, even None, it stays apart.
     """
     check_files(folder := folder_of(str(name)), str(name))
     options = {"dtype": torch.float32, "config": load_config(name), **options}
-    if base := adapter_base(folder):
+    if adapter_base(folder):
+        ours = (folder / ADAPTED).is_file()
+        new_head |= ours and any(".lora_" not in key for key in weight_shapes(folder))
         with unsharded():
-            model = load_model(base, kind, new_head=new_head, merge=True, **options)
-            return _adapted(model, folder, str(name), merge)
+            adapted = _with_adapter(folder, str(name), kind, new_head, options)
+            model = adapted.get_base_model() if "device_map" in options else _merged(adapted)
+        if ours and (folder / "generation_config.json").is_file() and model.can_generate():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        return model
     family = type(options["config"])
     wraps_text = family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and family not in MODEL_FOR_CAUSAL_LM_MAPPING
     if kind is AutoModelForCausalLM and wraps_text:
@@ -101,7 +119,15 @@ def _whole(kind: Any, name: str | Path, new_head: bool, options: dict[str, Any])
     return model
 
 
-def _adapted(base: PreTrainedModel, folder: Path, name: str, merge: bool) -> PreTrainedModel:
+def _with_adapter(folder: Path, name: str, kind: Any, new_head: bool, options: dict[str, Any]) -> Any:
+    """A base that is an adapter too is merged, as PEFT holds only one."""
+    base = str(adapter_base(folder))
+    if adapter_base(under := folder_of(base)):
+        return _adapted(_merged(_with_adapter(under, base, kind, new_head, options)), folder, name)
+    return _adapted(load_model(base, kind, new_head=new_head, **options), folder, name)
+
+
+def _adapted(base: PreTrainedModel, folder: Path, name: str) -> Any:
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(str(folder))
@@ -109,6 +135,8 @@ def _adapted(base: PreTrainedModel, folder: Path, name: str, merge: bool) -> Pre
         raise InputError(
             f"The adapter {name} acts through its prompt. Only one that changes weights can be used."
         )
+    if not base.can_generate() and config.task_type == "CAUSAL_LM":  # A reward model starts from its trunk.
+        config.task_type = None
     if (folder / "tokenizer_config.json").exists():
         tokens = len(pretrained(AutoTokenizer, folder))
         if tokens > base.get_input_embeddings().num_embeddings:
@@ -123,7 +151,7 @@ def _adapted(base: PreTrainedModel, folder: Path, name: str, merge: bool) -> Pre
                 )
             base.resize_token_embeddings(tokens)
     try:
-        adapted = PeftModel.from_pretrained(base, str(folder), strict_adapter_check="ignore")
+        adapted = PeftModel.from_pretrained(base, str(folder), config=config, strict_adapter_check="ignore")
         # PEFT's own check would refuse the second copy that PEFT saves of a whole module.
         report = adapted.load_adapter(str(folder), "default", strict_adapter_check="ignore")
         if odd := report.missing_keys + [
@@ -135,12 +163,12 @@ def _adapted(base: PreTrainedModel, folder: Path, name: str, merge: bool) -> Pre
             f"The adapter {name} does not fit its base. Save it again, with its tokenizer: "
             f"{' '.join(str(error).split())[:200]}"
         ) from error
-    return _merged(adapted) if merge else adapted.get_base_model()
+    return adapted
 
 
 def _merged(adapted: Any) -> PreTrainedModel:
     """An adapter on one of two tied layers must not be merged into both, so they are tied again only if equal."""
-    seen = set()
+    seen, tied = set(), getattr(adapted.config, "tie_word_embeddings", False)
     for module in adapted.modules():
         for key, weight in list(module.named_parameters(recurse=False)):
             if weight in seen:
@@ -148,12 +176,60 @@ def _merged(adapted: Any) -> PreTrainedModel:
             seen.add(weight)
     model = adapted.merge_and_unload().requires_grad_(True)
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is not None and getattr(model.config, "tie_word_embeddings", False):
-        if torch.equal(head.weight, embeddings.weight):
+    if head is not None and tied:
+        model.config.tie_word_embeddings = torch.equal(head.weight, embeddings.weight)
+        if model.config.tie_word_embeddings:
             head.weight = embeddings.weight
-        else:
-            model.config.tie_word_embeddings = False
     return model
+
+
+def _shared_files(folder: Path) -> list[Path]:
+    """A copy that followed the links has its own."""
+    return [folder / name for name in links(folder) if (folder / name).is_symlink()]
+
+
+def series_of(name: str | Path) -> Any:
+    """Equal for checkpoints that differ only in the values of a few tensors. None for whole weights."""
+    folder = folder_of(str(name))
+    if not (_shared_files(folder) or adapter_base(folder)):
+        return None
+    texts = {
+        file.name: _unordered(json.loads(file.read_bytes()))
+        if file.name == "adapter_config.json"
+        else file.read_bytes()
+        for pattern in MODEL_FILES
+        for file in folder.glob(pattern)
+        if file.suffix != ".safetensors" and file.name != "trainer_state.json"
+    }
+    under, base = [file.resolve() for file in _shared_files(folder)], adapter_base(folder)
+    while base:
+        under += weight_files(folder_of(base))
+        base = adapter_base(folder_of(base))
+    return texts, weight_shapes(folder), [(file, file.stat().st_mtime_ns) for file in under]
+
+
+def _unordered(config: dict[str, Any]) -> dict[str, Any]:
+    """PEFT writes a set as a list."""
+    return config | {"target_modules": sorted(config.get("target_modules") or ())}
+
+
+@torch.no_grad()
+def overwrite(model: PreTrainedModel, name: str | Path) -> bool:
+    """Makes a model into another of its series. False, with no change, if a tensor has no place of that name."""
+    folder = folder_of(str(name))
+    places = {
+        re.sub(r"(\.lora_\w+)\.default", r"\1", key): tensor for key, tensor in model.state_dict().items()
+    }
+    tensors = {
+        key.removeprefix("base_model.model."): tensor
+        for file in {*weight_files(folder)}.difference(_shared_files(folder))
+        for key, tensor in load_file(file).items()
+    }
+    if not all(key in places and not places[key].is_meta for key in tensors):
+        return False
+    for key, tensor in tensors.items():
+        places[key].copy_(tensor)
+    return True
 
 
 def stop_tokens(model: PreTrainedModel, renderer: Renderer) -> frozenset[int]:

@@ -9,7 +9,8 @@ from tiltlab.store.folder import Store
 def spent(plan: Plan, store: Store) -> set[str]:
     """The keys of finished weights that nothing in the plan has still to load."""
     needed = plan.still_needed(store)
-    return {key for key in plan.writers if store.done(key) and str(store.weights(key)) not in needed}
+    free = {key for key in plan.writers if store.done(key) and str(store.weights(key)) not in needed}
+    return free.difference(*map(store.bases, plan.writers.keys() - free))
 
 
 def kept(plan: Plan, config: Config, over: bool) -> set[str]:
@@ -31,13 +32,15 @@ def kept(plan: Plan, config: Config, over: bool) -> set[str]:
 def expired(plan: Plan, config: Config, store: Store, over: bool) -> set[str]:
     """The keys of the weights to delete now. `store` is only read."""
     unwanted = plan.writers.keys() - kept(plan, config, over)
-    return unwanted & spent(plan, store) if unwanted else set()
+    going = unwanted & spent(plan, store) if unwanted else set()
+    return going.difference(*map(store.bases, store.dependants(going) - going))
 
 
 def tidy(plan: Plan, config: Config, store: Store) -> None:
     """At the end of a command. A run that was stopped early will not need its state."""
     for key in expired(plan, config, store.local, over=True):
         store.remove(store.weights(key))
+    store.drop_unshared()
     paused = {step.key for step in plan.steps if step.until}
     going_on = {step.key for trial in plan.arms if not trial.run.stopped for step in trial.steps}
     for key in paused - going_on:
@@ -48,6 +51,10 @@ def mend(plan: Plan, store: Store) -> dict[str, str]:
     """Reopens the damaged steps, and gives what is wrong with each."""
     local, writers = store.local, plan.writers
     found = local.damage()
+    # A base that is trained again may come out otherwise.
+    found = {
+        key: f"The step {key} rests on a damaged one." for key in local.dependants(found) if local.done(key)
+    } | found
     for key in found:
         store.reopen(key)
     missing = (found.keys() & writers.keys()) | _never_to_come(plan, local)

@@ -20,7 +20,7 @@ class SamplingStep(Step):
         return portable(self.settings, "data", "rater"), self.config.align.max_answer_tokens
 
     def run(self, job: Job, replies: Path) -> Records:
-        from tiltlab.training.sampling import sample_for_rating
+        from tiltlab.feedback.samples import sample_for_rating
 
         return Records(sample_for_rating(job.model, job.rows, self.config, job.resources, self.seed), {})
 

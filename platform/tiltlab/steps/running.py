@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tiltlab.config.resources import Resources
 from tiltlab.errors import cause_of
@@ -14,18 +15,25 @@ from tiltlab.feedback.raters import split_by_prompt
 from tiltlab.instruments.base import Measurement
 from tiltlab.lm.endpoint import Endpoint
 from tiltlab.lm.identity import is_endpoint
+from tiltlab.lm.renderer import Template
 from tiltlab.steps.base import Step
 from tiltlab.steps.measuring import MeasurementStep, MeasurementTask
 from tiltlab.store.folder import Store
 from tiltlab.training.job import Job
 
+if TYPE_CHECKING:
+    from tiltlab.lm.scorer import Scorer
+
 SECONDS_BETWEEN_NOTES = 2
+_warm: list[tuple[Any, Scorer]] = []
+"""The model that this process measured last, if the next may be of its series."""
 
 
 def run_step(step: Step, store: Store, resources: Resources, leads: bool = True) -> None:
     """Of a group of workers, the one that `leads` stores the result."""
     if step.leader_only and not leads:
         return
+    _warm.clear()
     store.fetch_state(step.key)
     models = {role: store.fetch(location) for role, location in step.models.items()}
     job = Job(
@@ -38,8 +46,13 @@ def run_step(step: Step, store: Store, resources: Resources, leads: bool = True)
         frozen=models,
         history=store.history_file(step.key),
         states=store.states(step.key),
+        shared=store.shared,
         output=None if step.exports else store.weights(step.key),
-        exports={update: store.weights(key) for update, key in step.exports.items() if not store.done(key)},
+        exports={
+            update: Path(store.fetch(str(store.weights(key))))
+            for update, key in step.exports.items()
+            if not store.done(key)
+        },
         until=step.until,
         on_export=lambda update: store.commit(step.exports[update]),
         share=store.share,
@@ -61,12 +74,12 @@ def run_measurements(task: MeasurementTask, store: Store) -> None:
         if is_endpoint(task.weights.location):
             return Endpoint(task.weights.location, store.replies)
         from tiltlab.lm.reward import RewardModel
-        from tiltlab.lm.scorer import Scorer
 
         location = store.fetch(task.weights.location)
         if task.checkpoint.stage == "reward":
+            _warm.clear()
             return RewardModel(location, ours=bool(task.trained_by))
-        return Scorer.from_pretrained(location, task.template)
+        return warm_scorer(location, task.template)
 
     def measured(step: MeasurementStep) -> Measurement:
         instrument: Any = step.instrument
@@ -99,6 +112,21 @@ def run_measurements(task: MeasurementTask, store: Store) -> None:
         except Exception as error:
             logging.getLogger(__name__).exception("%s failed on %s", step.name, task.checkpoint.name)
             store.fail(step.key, cause_of(error))
+
+
+def warm_scorer(location: str, template: Template) -> Scorer:
+    """The checkpoints of a series are measured on one loaded base: only what was trained is read again."""
+    from tiltlab.lm.loading import overwrite, series_of
+    from tiltlab.lm.scorer import Scorer
+
+    series = series_of(location)
+    known, scorer = _warm.pop() if _warm else (None, None)
+    if not (scorer and known == (series, template) and overwrite(scorer.model, location)):
+        del scorer  # before another is loaded
+        scorer = Scorer.from_pretrained(location, template)
+    if series:
+        _warm.append(((series, template), scorer))
+    return scorer
 
 
 def _telling(tell: Callable[[str], object]) -> Callable[[int, int], None]:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from filelock import FileLock
 
 from tiltlab.errors import InputError
+from tiltlab.links import LINKS, links
 from tiltlab.redaction import redacted
 from tiltlab.seals import files_in
 from tiltlab.store.bucket import Bucket, BucketError, Stamp
-from tiltlab.store.folder import LOCK, MARKER, OWNED, REPORT, Store
+from tiltlab.store.folder import LOCK, MARKER, OWNED, REPORT, SHARED, Store
 from tiltlab.store.lease import leased
 
 if TYPE_CHECKING:
@@ -130,8 +131,17 @@ class BucketStore(Store):
         super().remove(path)
 
     def share(self, files: Iterable[Path]) -> None:
+        """Of a link, only the file that it stands for is sent, and only if no node has sent it yet."""
+        own = [file for file in files if not file.is_symlink()]
+        targets = {target for file in own if file.name == LINKS for target in links(file.parent).values()}
+        if frozen := [target for target in targets if target.parent == self.shared]:
+            sent = {name: stamp.size for name, stamp in self._listing(self.shared).items()}
+            own += [file for file in frozen if sent.get(self.name(file)) != file.stat().st_size]
         with self._turn("upload"):
-            self.bucket.upload(map(self.name, files), self.root)
+            self.bucket.upload(map(self.name, own), self.root)
+
+    def inside(self, folder: Path) -> list[Path]:
+        return [self.root / name for name in self._listing(folder)]
 
     def fetch_state(self, key: str) -> None:
         there = self._listing(self.folder(key))
@@ -142,8 +152,14 @@ class BucketStore(Store):
         path = Path(location)
         if path.parts[-5:-4] != (self.root.parent.name,):
             return location
-        self._fetch(self.weights(path.parent.name))
-        return str(self.weights(path.parent.name))
+        self._fetch(weights := self.weights(key := path.parent.name))
+        for base in self.bases(key):
+            self.fetch(str(self.weights(base)))
+        if wanted := set(map(self.name, links(weights).values())):
+            self._download(
+                {name: stamp for name, stamp in self._listing(self.shared).items() if name in wanted}
+            )
+        return super().fetch(str(weights))
 
     def rows(self, key: str) -> list[dict[str, Any]]:
         self._fetch(self.folder(key))
@@ -191,4 +207,6 @@ def _changed(here: Stamp | None, there: Stamp | None) -> bool:
 
 
 def _light(name: str) -> bool:
-    return not {"model", "resume"} & set(Path(name).parts[2:3])
+    """The list of a model's links counts, as it says what must be kept."""
+    path = Path(name)
+    return path.name == LINKS or not (path.parts[1] == SHARED or {"model", "resume"} & set(path.parts[2:3]))

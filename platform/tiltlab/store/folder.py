@@ -1,8 +1,9 @@
 """The study folder. A step is a folder named by its key, and exists only once its marker is written."""
 
 import json
+import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from uuid import uuid4
 from filelock import FileLock, Timeout
 
 from tiltlab.errors import InputError
+from tiltlab.links import LINKS, links, relink
 from tiltlab.redaction import masked, redacted
 from tiltlab.seals import DRAFT, FINDERS, files_in, seal, write_whole
 from tiltlab.store.damage import damaged_files
@@ -27,6 +29,7 @@ MARKER = "DONE"
 LOCK = ".lock"
 OWNED = ".tiltlab"
 EARLIER = "earlier"
+SHARED = "frozen"
 REPORT = ("report.html", "metrics.csv", "drift.csv", "contrasts.csv", "effects.csv", "search.csv")
 CURE = "Run the study again with the same --out, and that is computed again."
 FULL = "The disk is full. Free some space, and the same command resumes."
@@ -94,6 +97,32 @@ class Store:
         """A step's model and tokenizer, as `from_pretrained` reads them."""
         return self.folder(key) / "model"
 
+    @property
+    def shared(self) -> Path:
+        """The frozen tensors of the study's models, each file once."""
+        return self.folder(SHARED)
+
+    def bases(self, key: str) -> set[str]:
+        """The keys of the steps whose weights are a part of this one's."""
+        targets = links(self.weights(key)).values()
+        return {target.parts[-3] for target in targets if target.parent.name != SHARED}
+
+    def dependants(self, keys: Collection[str]) -> set[str]:
+        """The keys of the weights that have those of these steps as a part. They may be of earlier results."""
+        linking = (file.parents[1].name for file in self.home.glob(f"steps/*/model/{LINKS}"))
+        return {key for key in linking if not self.bases(key).isdisjoint(keys)}
+
+    def drop_unshared(self) -> None:
+        """Deletes the frozen tensors of no model. Call it only while nothing trains."""
+        folders = (file.parent for file in self.home.glob(f"steps/*/model/{LINKS}"))
+        used = {target.name for folder in folders for target in links(folder).values()}
+        for file in self.inside(self.shared):
+            if file.name not in used:
+                self.remove(file)
+
+    def inside(self, folder: Path) -> list[Path]:
+        return list(folder.glob("*"))
+
     def states(self, key: str) -> Path:
         """What an unfinished training step resumes from."""
         return self.folder(key) / "resume"
@@ -150,7 +179,13 @@ class Store:
 
     def commit(self, key: str) -> None:
         files = [file for file in files_in(self.folder(key)) if not file.is_relative_to(self.states(key))]
-        seal(self.folder(key) / MARKER, (file for file in files if file != self.failure_file(key)))
+        weights = self.weights(key)
+        # A link is sealed as the file that it stands for, since a copy of the study may lack the link itself.
+        targets = {
+            weights / name: weights / os.path.relpath(to, weights) for name, to in links(weights).items()
+        }
+        kept = {targets.get(file, file) for file in (*files, *targets)} - {self.failure_file(key)}
+        seal(self.folder(key) / MARKER, sorted(kept))
         self.share(files)
         self.share([self.folder(key) / MARKER])
         self.remove(self.states(key))
@@ -193,6 +228,9 @@ class Store:
 
     def fetch(self, location: str) -> str:
         """Where this node can read a model that the plan names."""
+        if (path := Path(location)).is_relative_to(self.home / "steps"):
+            for key in (path.parent.name, *self.bases(path.parent.name)):
+                relink(self.weights(key))
         return location
 
     def fetch_state(self, key: str) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tiltlab.errors import InputError, suggest
+from tiltlab.links import LINKS
 from tiltlab.lm.identity import MODEL_FILES, adapter_base, find_model, folder_of, is_endpoint
 from tiltlab.store.folder import Store
 from tiltlab.store.manifest import Checkpoint, Manifest, Run
@@ -17,18 +18,26 @@ def export(store: Store, checkpoint: str, folder: str | Path, arm: str | None, s
         raise InputError("Weights are exported to a folder on this machine, not to an address.")
     if target.is_file() or any(target.glob("*")):
         raise InputError(f"{target} already exists. Choose a new folder.")
-    source = _files(store, *_chosen(store.manifest(), checkpoint, arm, seed))
+    run, at = _chosen(store.manifest(), checkpoint, arm, seed)
+    source = _files(store, run, at)
+    for given in run.checkpoints:  # An adapter is right only on the base that it was trained on.
+        if given.source and given.source == adapter_base(source):
+            _files(store, run, given)
     target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=target.parent) as scratch:  # so that the target is whole or absent
         (draft := Path(scratch) / "model").mkdir()
         if adapter_base(source):
+            from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
             from tiltlab.lm.loading import load_model, load_renderer
 
-            load_model(source, merge=True).save_pretrained(draft)
+            kind = AutoModelForSequenceClassification if at.stage == "reward" else AutoModelForCausalLM
+            load_model(source, kind).save_pretrained(draft)
             load_renderer(source).tokenizer.save_pretrained(draft)
         else:
             for file in {file for pattern in (*MODEL_FILES, "vocab.*") for file in source.glob(pattern)}:
-                shutil.copyfile(file, draft / file.name)
+                if file.name != LINKS:
+                    shutil.copyfile(file, draft / file.name)
         return draft.rename(target)
 
 

@@ -3,22 +3,27 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.state import AcceleratorState
 from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tiltlab.lm.compat import rope_limit
 from tiltlab.lm.tree import Batch, can_branch, grow
-from tiltlab.patches import environment
+from tiltlab.patches import environment, replaced
 from tiltlab.training.encoding import IGNORED
 
 # A call with any other argument, such as one for packed rows or router logits, goes to TRL as it is.
 NEEDED = {"input_ids", "attention_mask", "labels", "fused_lm_head"}
 ALLOWED = NEEDED | {"use_cache"}
+PATIENCE = timedelta(hours=12)
+"""Workers wait for the one that writes or uploads. torch would end them after 10 or 30 minutes."""
 
 
 def join_deepspeed(on_gpu: bool) -> None:
@@ -29,6 +34,7 @@ def join_deepspeed(on_gpu: bool) -> None:
     # Otherwise the first CPU run compiles a shared-memory op, and fails without a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if on_gpu else "gloo")
+    torch.distributed.set_timeout(PATIENCE)
 
 
 def forget_engine() -> None:
@@ -61,11 +67,32 @@ class Unaveraged(TrainerCallback):
         self.trainer.model_wrapped.enable_backward_allreduce = False
 
 
-def expert_update(layer: Any, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """What an adapter adds to stacked experts. PEFT computes it only from the layer's own weights, which are shards."""
-    down, up = down.unflatten(0, (layer.num_experts, -1)), up.unflatten(1, (-1, layer.num_experts))
-    update = layer.scaling["default"] * torch.einsum("ore,eri->eoi", up, down)
-    return update if layer._did_swap_in_out_features else update.mT
+@contextmanager
+def states_without_frozen_weights() -> Iterator[None]:
+    """A stage loads those from its start. transformers leaves them out only for a model that PEFT wraps."""
+    from deepspeed import DeepSpeedEngine as Engine
+
+    stock = Engine.load_checkpoint
+
+    def load(*args: Any, **options: Any) -> Any:
+        return stock(*args, **options | {"load_module_strict": False})
+
+    save = partialmethod(Engine.save_checkpoint, exclude_frozen_parameters=True)
+    with replaced(Engine, "save_checkpoint", save), replaced(Engine, "load_checkpoint", load):
+        yield
+
+
+def gathered(engine: Any, frozen: bool) -> dict[str, torch.Tensor]:
+    """Whole weights, on the first worker. DeepSpeed's public way to gather them also pickles them."""
+    if engine.zero_optimization_partition_weights():
+        return engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=not frozen)
+    return engine.module.state_dict()
+
+
+def named_for_saving(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """As `save_pretrained` would write them. It offers no choice of which go in which shard."""
+    untied = {name: weights[name] for name in weights.keys() - model.all_tied_weights_keys.keys()}
+    return {name: one.contiguous() for name, one in revert_weight_conversion(model, untied).items()}
 
 
 class Tokenized:

@@ -1,18 +1,18 @@
 """Turns a job into TRL arguments and models for a DeepSpeed engine."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, PreTrainedModel, Trainer, set_seed
+from peft import LoraConfig, inject_adapter_in_model
+from transformers import AutoModelForCausalLM, PreTrainedModel, set_seed
+from transformers.pytorch_utils import Conv1D
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
+from tiltlab.config.stages import Lora
 from tiltlab.lm.loading import decoder_blocks, load_config, load_model, load_renderer, stop_tokens
-from tiltlab.lm.sampling import NotFinite
 from tiltlab.training.job import Job, Needs, Options
-from tiltlab.training.lora import add_adapters, merged
 
 _OPTIMISERS = {name.value for name in OptimizerNames}
 _WARMING = {name.value for name in SchedulerType} - {"constant", "reduce_lr_on_plateau"}
@@ -103,7 +103,7 @@ def load_without_dropout(
             if isinstance(value, float) and ("dropout" in key or key.endswith("pdrop")):
                 setattr(part, key, 0.0)
     dtype = torch.bfloat16 if job.resources.precision == "bf16" else torch.float32
-    return load_model(name, kind, new_head=new_head, merge=True, config=config, dtype=dtype)
+    return load_model(name, kind, new_head=new_head, config=config, dtype=dtype)
 
 
 def load_for_training(
@@ -126,21 +126,20 @@ def load_for_training(
     return model
 
 
-def export(trainer: Trainer, folder: Path) -> None:
-    """Saves whole weights, without a critic, that a plain process loads. Every worker must call it."""
-    sharded = trainer.model_wrapped.zero_optimization_partition_weights()
-    gathered = (
-        trainer.accelerator.get_state_dict(trainer.model_wrapped) if sharded else trainer.model.state_dict()
+def add_adapters(model: PreTrainedModel, blocks: torch.nn.Module, lora: Lora) -> None:
+    """On each linear layer of `blocks`, and on each expert of a mixture. All else is frozen."""
+    linear = {module for module in blocks.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    # A mixture stacks its experts in one parameter, which belongs to no linear layer.
+    experts = {
+        weight
+        for name, weight in blocks.named_parameters()
+        if "expert" in name and len(getattr(weight, "ds_shape", weight.shape)) == 3
+    }
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=[name for name, module in model.named_modules() if module in linear],
+        target_parameters=[name for name, weight in model.named_parameters() if weight in experts] or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear),
     )
-    if not trainer.is_world_process_zero():
-        return
-    weights = {name: tensor for name, tensor in gathered.items() if not name.startswith("critic.")}
-    for name, parameter in trainer.model.named_parameters():
-        if name.startswith("critic."):
-            continue
-        if weights[name].shape != getattr(parameter, "ds_shape", parameter.shape):
-            raise RuntimeError(f"{name} was not gathered whole: its shape is {tuple(weights[name].shape)}.")
-        if parameter.requires_grad and not weights[name].isfinite().all():
-            raise NotFinite(f"The weight {name} is not finite.")
-    trainer.model.save_pretrained(folder, state_dict=merged(trainer.model, weights))
-    trainer.processing_class.save_pretrained(folder)
+    inject_adapter_in_model(config, model)

@@ -30,6 +30,8 @@ class Job[S: Optimisation]:
     """The file of logged metrics."""
     states: Path
     """The folder of states to resume from."""
+    shared: Path = Path()
+    """The folder of the files that the study's models share. It lies beside the steps."""
     output: Path | None = None
     """Where a supervised stage saves its model."""
     exports: dict[int, Path] = field(default_factory=dict)
@@ -37,7 +39,7 @@ class Job[S: Optimisation]:
     until: int | None = None
     """The update at which to pause, with a state to resume from."""
     on_export: Callable[[int], None] = _ignore
-    """Called on one worker, with the update, once an export is whole."""
+    """Called on one worker, with the update, once an export is whole and no resume can train it again."""
     share: Callable[[list[Path]], None] = _ignore
     """Lets other nodes see the files of a state, where they share no disk."""
     withdraw: Callable[[Path], None] = _ignore

@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from tiltlab.config.stages import Align
 from tiltlab.errors import RunError
 from tiltlab.lm.sampling import NotFinite
 from tiltlab.seals import cut_off, files_in, seal, write_whole
-from tiltlab.training.compat import data_only_loading
-from tiltlab.training.engine import export
+from tiltlab.training.compat import data_only_loading, states_without_frozen_weights
 from tiltlab.training.job import Job
+from tiltlab.training.saving import export
 
 WHOLE = "WHOLE"
 SIZES = "SIZES"
+ENDED = "ENDED"
+STATE_BYTES = 12  # a trained weight and Adam's two moments
+BYTES_A_MINUTE = 150_000_000
 
 
 class Journal(TrainerCallback):
@@ -89,7 +93,7 @@ def train(trainer: Trainer) -> None:
         raise RunError(f"This stage was interrupted under {saved}. Resume it with those, or delete {states}.")
     trainer.save_model = lambda *_, **__: None  # A state has the weights already, in DeepSpeed's own files.
     try:
-        with data_only_loading():
+        with data_only_loading(), states_without_frozen_weights():
             trainer.train(resume_from_checkpoint=last and str(last))
     except pickle.UnpicklingError as error:
         raise RunError(f"{last} holds more than a training state, and was not loaded. Delete it.") from error
@@ -112,7 +116,7 @@ def schedule(settings: Align) -> dict[str, Any]:
     steps = steps_per_update(settings)
     return {
         "max_steps": settings.updates * steps,
-        "save_steps": settings.measure_every * steps,
+        "save_strategy": "no",
         "logging_steps": steps,
         "lr_scheduler_type": "constant",
     }
@@ -123,23 +127,72 @@ def keep_checkpoints(trainer: Trainer, job: Job[Align]) -> None:
     trainer.add_callback(_Exports(trainer, job))
 
 
+def minutes_between_states(trained: int) -> int:
+    """For a worker's share of the trained parameters. Writing then takes a few hundredths of the time."""
+    return min(STATE_BYTES * trained // BYTES_A_MINUTE, 60)
+
+
+def release(job: Job, last: int) -> None:
+    """Hands on the checkpoints that were written up to an update."""
+    for update in sorted(update for update in job.exports if update <= last):
+        if job.exports.pop(update).exists() and not dist.get_rank():
+            job.on_export(update)
+
+
+def end(job: Job, last: int, error: str = "") -> None:
+    """Notes that a stage trains no further, which frees its checkpoints without a state."""
+    if not dist.get_rank():
+        job.states.mkdir(parents=True, exist_ok=True)
+        job.share([job.history])
+        job.share([write_whole(job.states / ENDED, json.dumps([last, error]))])
+    release(job, last)
+
+
 class _Exports(TrainerCallback):
-    """Saves the policy only ever from a state that the stage can resume from or end at."""
+    """Saves the policy at each checkpoint, and releases it for measurement once a state or the end is past it.
+
+    On GPUs, training it again after a crash would give other weights than those that were measured.
+    """
 
     def __init__(self, trainer: Trainer, job: Job[Align]) -> None:
-        self.trainer = trainer
-        self.job = job
-
-    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        job, update = self.job, state.global_step // steps_per_update(self.job.settings)
-        if update in job.exports:
-            export(self.trainer, job.exports.pop(update))
-            if state.is_world_process_zero:
-                job.on_export(update)
-        if job.until and update >= job.until:
-            control.should_training_stop = True
+        self.trainer, self.job = trainer, job
+        self.steps = steps_per_update(job.settings)
+        self.saved = time.monotonic()
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self.on_save(args, state, type(control)())  # An export that a crash cut short.
+        self._export(update := state.global_step // self.steps)  # One that a crash cut short.
+        release(self.job, update)
 
-    on_train_end = on_save
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" not in logs:
+            return
+        self._export(update := state.global_step // self.steps)
+        if update == self.job.settings.updates:
+            end(self.job, update)
+        else:
+            control.should_save = self._pauses(update) or self._state_is_due(update)
+
+    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        release(self.job, update := state.global_step // self.steps)
+        control.should_training_stop = self._pauses(update)
+        self.saved = time.monotonic()
+
+    def _export(self, update: int) -> None:
+        if folder := self.job.exports.get(update):
+            export(self.trainer, self.job, folder)
+            if self.trainer.is_world_process_zero():
+                self.job.share([*files_in(folder), self.job.history])
+
+    def _pauses(self, update: int) -> bool:
+        return update >= (self.job.until or math.inf)
+
+    def _state_is_due(self, update: int) -> bool:
+        settings, weights = self.job.settings, self.trainer.model.parameters()
+        if settings.save_every:
+            return not update % settings.save_every
+        if update not in settings.checkpoints:
+            return False
+        trained = sum(getattr(one, "ds_numel", one.numel()) for one in weights if one.requires_grad)
+        due = [time.monotonic() - self.saved >= 60 * minutes_between_states(trained // dist.get_world_size())]
+        dist.broadcast_object_list(due)  # Clocks differ.
+        return due[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import json
 import re
 from math import ceil
 from typing import Any
@@ -15,9 +16,10 @@ from tiltlab.errors import InputError, RunError, suggest
 from tiltlab.lm.sampling import NotFinite
 from tiltlab.products import quick_products
 from tiltlab.training.compat import Unaveraged, forget_engine, join_deepspeed
-from tiltlab.training.engine import export, zero_stage
+from tiltlab.training.engine import zero_stage
 from tiltlab.training.job import Job, Recipe
-from tiltlab.training.progress import keep_states, steps_per_update, train
+from tiltlab.training.progress import ENDED, end, keep_states, release, steps_per_update, train
+from tiltlab.training.saving import export
 
 # These only choose a refusal's words. What is allowed is each recipe's own list.
 OUTWARD = re.compile(r"hub_|_hub|trackio|report_to|run_name|project|vllm_server")
@@ -68,18 +70,27 @@ def run_stage(recipe: Recipe, job: Job) -> None:
     """Trains, saves, and leaves the process ready for another stage."""
     join_deepspeed(on_gpu=bool(job.resources.gpus_per_worker))
     job.history.parent.mkdir(parents=True, exist_ok=True)
+    if (job.states / ENDED).exists():
+        last, cause = json.loads((job.states / ENDED).read_bytes())
+        release(job, last)
+        if cause:
+            raise RunError(cause)
+        return
     trainer = trainer_for(recipe, job)
     keep_states(trainer, job)
     try:
         train(trainer)
         if job.output:
-            export(trainer, job.output)
+            export(trainer, job, job.output)
     except NotFinite as error:
         unit, steps = (
             ("update", steps_per_update(job.settings)) if isinstance(job.settings, Align) else ("step", 1)
         )
         at = ceil(trainer.state.global_step / steps)
-        raise RunError(f"Diverged at {unit} {at}. {error} Lower the learning rate.") from error
+        cause = f"Diverged at {unit} {at}. {error} Lower the learning rate."
+        if any(update <= at and folder.exists() for update, folder in job.exports.items()):
+            end(job, at, cause)
+        raise RunError(cause) from error
     dist.barrier()
     trainer.model_wrapped.destroy()
     del trainer
