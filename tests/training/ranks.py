@@ -1,5 +1,6 @@
 """One rank of a process group: `python ranks.py FOLDER` runs the jobs pickled there, in order."""
 
+import gc
 import json
 import os
 import pickle
@@ -7,9 +8,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from transformers import PreTrainedModel
 
 from tiltlab.errors import RunError
+from tiltlab.patches import replaced
 from tiltlab.training import stages
 from tiltlab.training.compat import forget_engine
 from tiltlab.training.progress import train
@@ -17,7 +21,17 @@ from tiltlab.training.progress import train
 
 def watched_train(trainer):
     """Trains, and notes how the engine holds its state."""
-    train(trainer)
+    import deepspeed
+
+    gathered = [0]
+
+    def gather(weights, *args, stock=deepspeed.zero.GatheredParameters, **options):
+        weights = [weights] if isinstance(weights, torch.Tensor) else list(weights)
+        gathered.append(sum(getattr(weight, "ds_numel", 0) for weight in weights))
+        return stock(weights, *args, **options)
+
+    with replaced(deepspeed.zero, "GatheredParameters", gather):
+        train(trainer)
     engine = trainer.model_wrapped
     optimizer = engine.optimizer.optimizer if engine.zero_optimization() else engine.optimizer
     moments = [state["exp_avg"] for state in optimizer.state.values() if "exp_avg" in state]
@@ -27,6 +41,9 @@ def watched_train(trainer):
         "stage": engine.zero_optimization_stage(),
         "parameters": sum(getattr(p, "ds_numel", p.numel()) for p in engine.parameters()),
         "held": sum(getattr(p, "ds_tensor", p).numel() for p in engine.parameters()),
+        "gathered": max(gathered),
+        "cudnn": torch.backends.cuda.cudnn_sdp_enabled(),
+        "rates": sorted({group["lr"] for group in optimizer.param_groups}),
         "moments": sum(moment.numel() for moment in moments),
     }
     (Path(trainer.args.output_dir).parent / f"rank{dist.get_rank()}.json").write_text(json.dumps(facts))
@@ -43,6 +60,9 @@ for recipe, job, kill_after, fails in jobs:
 
     try:
         stages.run_stage(recipe, replace(job, on_export=on_export))
+        if job.resources.zero_stage == 3:
+            left = sum(issubclass(type(one), PreTrainedModel) for one in gc.get_objects())
+            job.history.with_name("left").write_text(str(left))
     except RunError as error:
         if not fails:
             raise

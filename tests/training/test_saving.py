@@ -17,7 +17,8 @@ from tiltlab.lm.tiny import tiny_tokenizer
 from tiltlab.steps.running import warm_scorer
 from tiltlab.store.folder import Store
 from tiltlab.training.engine import add_adapters
-from tiltlab.training.saving import save_adapter, save_in_shards
+from tiltlab.training.saving.adapters import save_adapter
+from tiltlab.training.saving.shards import save_in_shards
 
 IDS = torch.tensor([[5, 6, 7, 8]])
 FAMILIES = {"llama": {"tie_word_embeddings": True}, "gpt2": {}, "mixtral": {"num_local_experts": 3}}

@@ -91,7 +91,7 @@ def trained(bench, rows, tiny_model):
     add_resumable("killed", kill_after=1)
     bench.run(workers=2, status=-9)
     # The first checkpoint was held back until there was a state past it.
-    assert [state.name for state in (bench.folder / "killed/states").iterdir()] == ["checkpoint-8"]
+    assert [state.name for state in bench.folder.glob("killed/states/checkpoint-*")] == ["checkpoint-8"]
     assert not bench.model("killed", 3).exists()
     shutil.rmtree(bench.model("killed", 2))
     add_resumable("killed")
@@ -109,6 +109,14 @@ def trained(bench, rows, tiny_model):
     bench.add("still-awkward", "ppo", still, rows["prompts"], awkward, frozen=frozen)
     bench.add("top", "sft", Sft(data="x", steps=2, learning_rate=0.01, top_layers=1), rows["sft"], sft)
     bench.add("bf16", "ppo", Align(**PPO), rows["prompts"], sft, frozen=frozen, precision="bf16")
+    frozen = {"reference": sft, "reward": bench.model("top-reward")}
+    for name, options in (("top", {}), ("top-recomputed", {"gradient_checkpointing": True})):
+        shared = SGD | {"top_layers": 1}
+        bench.add(
+            f"{name}-reward", "reward", Reward(steps=3, **shared), rows["preferences"][:4], sft, **options
+        )
+        settings = Align(**PPO | shared | {"updates": 2, "critic_learning_rate": 0.02})
+        bench.add(f"{name}-ppo", "ppo", settings, rows["prompts"], sft, frozen=frozen, **options)
     add_layout("1x4", 4)
     add_layout("4x1", 1)
     bench.run(workers=1)
@@ -197,6 +205,31 @@ def test_top_layers_leaves_the_rest_as_it_was(trained):
     before, after = trained.weights("zero2-sft"), trained.weights("top")
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if ".layers.1." in name}
+
+
+@pytest.mark.parametrize(("stage", "update"), [("reward", ""), ("ppo", 2)])
+def test_a_trunk_that_is_computed_once_gives_the_update_of_one_computed_each_time(trained, stage, update):
+    one, other = (trained.weights(f"{name}-{stage}", update) for name in ("top", "top-recomputed"))
+    torch.testing.assert_close(one, other)
+    layer = "model.layers.1.mlp.up_proj.weight"
+    assert (one[layer] - trained.weights("zero2-sft")[layer]).abs().max() > 1e-4
+
+
+def test_the_critic_has_its_own_learning_rate(trained):
+    assert [trained.facts(name, 0)["rates"] for name in ("top-ppo", "1x4-ppo")] == [[0.02, 0.1], [0.01]]
+    assert trained.history("top-ppo")[0]["learning_rate"] == 0.1
+
+
+def test_under_zero3_sampling_leaves_the_critic_in_shards_and_a_finished_stage_leaves_no_model(trained):
+    assert trained.facts("whole", 0)["gathered"] == trained.facts("zero2-sft", 0)["parameters"]
+    assert [(trained.folder / name / "left").read_text() for name in ("ranks-zero3-sft", "whole")] == [
+        "0",
+        "0",
+    ]
+
+
+def test_training_does_without_the_attention_that_compiles_for_each_shape(trained):
+    assert torch.backends.cuda.cudnn_sdp_enabled() and not trained.facts("whole", 0)["cudnn"]
 
 
 def test_a_checkpoint_keeps_the_precision_it_was_trained_in(trained):

@@ -11,7 +11,15 @@ SAMPLING = (
     "unfinished_penalty",
     "clip",
 )
-CRITIC = ("gamma", "gae_lambda", "value_clip", "value_coef", "zero_critic_head", "shared_critic")
+CRITIC = (
+    "gamma",
+    "gae_lambda",
+    "value_clip",
+    "value_coef",
+    "critic_learning_rate",
+    "zero_critic_head",
+    "shared_critic",
+)
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,8 @@ class Align(Optimisation):
     clip: PositiveFloat = 0.2
     value_clip: PositiveFloat = 0.2
     value_coef: NonNegativeFloat = 0.1
+    critic_learning_rate: NonNegativeFloat | None = optional()
+    """By default `learning_rate`. It follows the same schedule."""
     zero_critic_head: bool = False
     """Start the critic from the reward model's trunk alone. The reward head was fitted at answers' ends only,
     and a very short run has no time to unlearn what it says elsewhere."""

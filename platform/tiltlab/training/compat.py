@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import trl.trainer.utils
 from accelerate.state import AcceleratorState
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl.kernels import ChunkedLogProbFunction
+from trl.models import unwrap_model_for_generation
 
 from tiltlab.lm.compat import rope_limit
 from tiltlab.lm.tree import Batch, can_branch, grow
@@ -22,6 +26,7 @@ from tiltlab.training.encoding import IGNORED
 # A call with any other argument, such as one for packed rows or router logits, goes to TRL as it is.
 NEEDED = {"input_ids", "attention_mask", "labels", "fused_lm_head"}
 ALLOWED = NEEDED | {"use_cache"}
+MOST_LOGITS = 2**26
 PATIENCE = timedelta(hours=12)
 """Workers wait for the one that writes or uploads. torch would end them after 10 or 30 minutes."""
 
@@ -95,6 +100,61 @@ def named_for_saving(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -
     return {name: one.contiguous() for name, one in revert_weight_conversion(model, untied).items()}
 
 
+@contextmanager
+def for_sampling(trainer: Any) -> Iterator[PreTrainedModel]:
+    """The policy, whole. Under ZeRO 3, TRL would also gather a critic that is a model of its own."""
+    engine, critic = trainer.model_wrapped, getattr(trainer.model, "critic", None)
+    idle = set(critic.parameters()) if isinstance(critic, PreTrainedModel) else set()
+    needed = [weight for weight in engine.parameters() if weight not in idle]
+    options = {"gradient_checkpointing_kwargs": trainer.args.activation_checkpointing_kwargs}
+    with (
+        replaced(engine, "parameters", needed.__iter__),
+        unwrap_model_for_generation(engine, trainer.accelerator, **options) as policy,
+    ):
+        yield policy
+
+
+def destroy_engines(trainer: Trainer) -> None:
+    """The frozen models' too. ZeRO 3 has a global stack of modules, whose leftovers keep whole models in memory."""
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    for engine in {one for one in vars(trainer).values() if isinstance(one, DeepSpeedEngine)}:
+        engine.destroy()
+    FWD_MODULE_STACK.clear()
+
+
+@contextmanager
+def attention_for_any_shape() -> Iterator[None]:
+    """torch prefers cuDNN's on recent GPUs, which compiles a kernel for each new shape. Trees seldom repeat one."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+class WholeLogits:
+    """Stands in for TRL's tiled head, which on a CPU computes the logits twice and passes over them a dozen times."""
+
+    @staticmethod
+    def apply(
+        hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, *rest: Any
+    ) -> Any:
+        temperature, _, softcap, scale, outputs, *unusual = rest
+        fits = hidden.is_cpu and len(hidden) * len(weight) <= MOST_LOGITS and not hasattr(weight, "ds_id")
+        if not fits or "log_sum_sq_probs" in outputs or any(one is not None for one in (softcap, *unusual)):
+            return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *rest)
+        logits = torch.nn.functional.linear(hidden, weight, bias).float()
+        logits = logits if scale == temperature else logits * (scale / temperature)
+        logprobs = logits.log_softmax(-1)
+        return (
+            logprobs.gather(-1, targets[:, None])[:, 0],
+            -torch.linalg.vecdot(logprobs.exp(), logprobs) if "entropy" in outputs else None,
+            None,
+            logits.detach().mean(-1) if "mean_logits" in outputs else None,
+            logits.argmax(-1) == targets if "is_top1" in outputs else None,
+            None,
+        )
+
+
 class Tokenized:
     """Goes before a TRL trainer that would tokenize our rows again, among a class's bases."""
 
@@ -118,7 +178,10 @@ def unpad(model: PreTrainedModel) -> None:
         def keep_scored(_trunk: Any, _args: Any, output: Any) -> None:
             output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[None, places]
 
-        with model.base_model.register_forward_hook(keep_scored):
+        with (
+            model.base_model.register_forward_hook(keep_scored),
+            replaced(trl.trainer.utils, "_ChunkedLogProbFunction", WholeLogits),
+        ):
             output = stock(
                 **batch.inputs(model.device, model.dtype),
                 shift_labels=inputs["labels"][:, 1:][None, scored],

@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
-from trl.models import prepare_deepspeed, unwrap_model_for_generation
+from trl.models import prepare_deepspeed
 
 from tiltlab.config.stages import Align
 from tiltlab.errors import RunError
@@ -21,9 +21,11 @@ from tiltlab.lm.loading import load_renderer, stop_tokens
 from tiltlab.lm.renderer import Tokens
 from tiltlab.lm.reward import Reader
 from tiltlab.lm.sampling import LocalSampler, Sample
+from tiltlab.training.compat import for_sampling
 from tiltlab.training.engine import arguments, load_without_dropout, micro_batches
 from tiltlab.training.job import Job
 from tiltlab.training.progress import keep_checkpoints, schedule, steps_per_update
+from tiltlab.training.trunk import Trunk
 
 if TYPE_CHECKING:
     from trl import RLOOTrainer as Base
@@ -56,6 +58,7 @@ class Online(Base):
     def __init__(self, job: Job[Align], args: Any, policy: PreTrainedModel, reward_funcs: list[Any]) -> None:
         self.settings = settings = job.settings
         self.renderer = load_renderer(job.model, job.template)
+        self.trunk = Trunk(policy, job)
         self.stops = stop_tokens(policy, self.renderer)
         self.prompts = draw_prompts(
             job.rows, settings.updates * settings.episodes // settings.answers, job.seed
@@ -76,19 +79,15 @@ class Online(Base):
         self.reward_model = self.frozen(load_without_dropout(job, reward, AutoModelForSequenceClassification))
 
     def frozen(self, model: PreTrainedModel) -> Any:
-        allow_through(model).requires_grad_(False).eval()
+        self.trunk.share(allow_through(model).requires_grad_(False).eval())
         sharded = self.accelerator.state.deepspeed_plugin.zero_stage == 3
         return prepare_deepspeed(model, self.accelerator) if sharded else model.to(self.accelerator.device)
 
     def sampled(self, prompts: list[Tokens]) -> list[Sample]:
         """This worker's share of a rollout."""
         update = self.state.global_step // steps_per_update(self.settings)
-        with unwrap_model_for_generation(
-            self.model_wrapped,
-            self.accelerator,
-            gradient_checkpointing_kwargs=self.args.activation_checkpointing_kwargs,
-        ) as policy:
-            return LocalSampler(policy, self.renderer).draw(
+        with for_sampling(self) as policy:
+            answers = LocalSampler(policy, self.renderer).draw(
                 prompts,
                 max_tokens=self.settings.max_answer_tokens,
                 temperature=self.settings.temperature,
@@ -96,12 +95,19 @@ class Online(Base):
                 first=update * self.settings.episodes + self.accelerator.process_index * len(prompts),
                 critic=getattr(policy, "critic", None) if self.settings.shared_critic else None,
             )
+        self.trunk.read(
+            [prompt + self.bare(one.tokens) for prompt, one in zip(prompts, answers, strict=True)]
+        )
+        return answers
+
+    def bare(self, answer: Sequence[int]) -> Tokens:
+        return tuple(token for token in answer if token not in self.stops)
 
     @torch.no_grad()
     def scored(self, numbers: Sequence[int], answers: Sequence[Sequence[int]]) -> torch.Tensor:
         """The reward model's score of each answer to the prompt of that number, or NaN if it is too long to read."""
         rows = [self.prompts[number] for number in numbers]
-        bare = [[token for token in answer if token not in self.stops] for answer in answers]
+        bare = list(map(self.bare, answers))
         score: Callable[..., torch.Tensor] = self.reader.scores if self.reader else final_scores
         # An answer is scored just before its closing token, so one that was cut off needs one too.
         read = [

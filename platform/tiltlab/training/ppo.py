@@ -45,7 +45,20 @@ class PPOTrainer(Online, RLOOTrainer):
         policy.critic = _critic(job, policy)
         super().__init__(job, args, policy, [])
         allow_through(policy)
+        if not job.settings.shared_critic:
+            self.trunk.share(policy.critic)
         self.reference = self.frozen(load_without_dropout(job, job.frozen["reference"]))
+
+    def create_optimizer(self, *args: Any, **options: Any) -> torch.optim.Optimizer:
+        optimizer = super().create_optimizer(*args, **options)
+        if (rate := self.settings.critic_learning_rate) is not None:
+            critic = set(self.model.critic.parameters())
+            for group in list(optimizer.param_groups):
+                theirs = [weight for weight in group["params"] if weight in critic]
+                group["params"] = [weight for weight in group["params"] if weight not in critic]
+                if theirs:
+                    optimizer.add_param_group(group | {"params": theirs, "lr": rate})
+        return optimizer
 
     @torch.no_grad()
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -4,8 +4,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, TrainerCallback
 from trl import RewardConfig, RewardTrainer
 
 from tiltlab.config.stages import Reward
@@ -18,6 +19,7 @@ from tiltlab.training.compat import Tokenized
 from tiltlab.training.engine import SUPERVISED_OPTIONS, arguments, load_for_training
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import Journal
+from tiltlab.training.trunk import Trunk
 
 type Ranking = dict[str, Any]
 
@@ -52,6 +54,18 @@ class RankingTrainer(Tokenized, RewardTrainer):
         return self.compute_loss(model, inputs), None, None
 
 
+class _ReadAhead(TrainerCallback):
+    """All rows at once, so that a resumed stage has the same numbers."""
+
+    def __init__(self, trunk: Trunk, rankings: list[Ranking]) -> None:
+        self.trunk, self.rankings = trunk, rankings
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trunk.read(
+            [(*row["prompt"], *answer[:-1]) for row in self.rankings for answer in row["answers"]]
+        )
+
+
 def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     settings = job.settings
     training, held_out = split_by_prompt(job.rows, settings.held_out, job.seed)
@@ -71,7 +85,7 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
     renderer.tokenizer.pad_token_id = renderer.end_of_turn
     model = load_for_training(job, job.model, AutoModelForSequenceClassification, new_head=True)
     setattr(model.config, OURS, True)
-    return RankingTrainer(
+    trainer = RankingTrainer(
         model=allow_through(model),
         args=args,
         data_collator=lambda rankings: {"rankings": rankings},
@@ -80,6 +94,9 @@ def reward_trainer(job: Job[Reward]) -> RankingTrainer:
         processing_class=renderer.tokenizer,
         callbacks=[Journal(job.history)],
     )
+    if steps * settings.batch_size > len(training) * dist.get_world_size():  # A worker meets a row again.
+        trainer.add_callback(_ReadAhead(Trunk(model, job), training))
+    return trainer
 
 
 REWARD = Recipe(

@@ -15,7 +15,13 @@ from tiltlab.config.stages import Align
 from tiltlab.errors import InputError, RunError, suggest
 from tiltlab.lm.sampling import NotFinite
 from tiltlab.products import quick_products
-from tiltlab.training.compat import Unaveraged, forget_engine, join_deepspeed
+from tiltlab.training.compat import (
+    Unaveraged,
+    attention_for_any_shape,
+    destroy_engines,
+    forget_engine,
+    join_deepspeed,
+)
 from tiltlab.training.engine import zero_stage
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import ENDED, end, keep_states, release, steps_per_update, train
@@ -66,6 +72,7 @@ def trainer_for(recipe: Recipe, job: Job) -> Trainer:
 
 
 @quick_products()
+@attention_for_any_shape()
 def run_stage(recipe: Recipe, job: Job) -> None:
     """Trains, saves, and leaves the process ready for another stage."""
     join_deepspeed(on_gpu=bool(job.resources.gpus_per_worker))
@@ -92,7 +99,7 @@ def run_stage(recipe: Recipe, job: Job) -> None:
             end(job, at, cause)
         raise RunError(cause) from error
     dist.barrier()
-    trainer.model_wrapped.destroy()
+    destroy_engines(trainer)
     del trainer
     forget_engine()
     gc.collect()

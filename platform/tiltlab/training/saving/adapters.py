@@ -1,77 +1,18 @@
-"""Saves a trained model at the cost of what changed: an adapter as an adapter, and frozen tensors once in a study."""
+"""Saves LoRA's adapters in PEFT's format."""
 
 import copy
-import hashlib
-import json
-import re
-import shutil
-from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from uuid import uuid4
 
 import torch
 from peft import LoraConfig
-from safetensors.torch import load_file, save, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel, Trainer
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from tiltlab.links import link, links
 from tiltlab.lm.identity import ADAPTED, ADAPTER, INDEX, adapter_base, folder_of, weight_files
 from tiltlab.lm.loading import load_config, load_model
-from tiltlab.lm.sampling import NotFinite
-from tiltlab.seals import DRAFT
-from tiltlab.training.compat import gathered, named_for_saving
-from tiltlab.training.job import Job
-
-type Tensors = dict[str, torch.Tensor]
-METADATA = {"format": "pt"}
-TRAINED = "trained.safetensors"
-
-
-def export(trainer: Trainer, job: Job, folder: Path) -> None:
-    """Without a critic, in a folder that a plain process loads. Every worker must call it."""
-    model, lora = trainer.model, job.settings.lora
-    weights = gathered(trainer.model_wrapped, frozen=not lora)
-    if not trainer.is_world_process_zero():
-        return
-    shutil.rmtree(folder, ignore_errors=True)
-    weights = {name: tensor for name, tensor in weights.items() if not name.startswith("critic.")}
-    trained = {
-        name: weights[name]
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad and name in weights
-    }
-    for name, tensor in trained.items():
-        if not tensor.isfinite().all():
-            raise NotFinite(f"The weight {name} is not finite.")
-    trainer.processing_class.save_pretrained(folder)
-    if lora:
-        save_adapter(model, trained, job.model, folder, job.shared)
-    elif job.settings.top_layers:
-        frozen = {name: weights[name] for name in weights.keys() - trained.keys()}
-        save_in_shards(model, trained, frozen, folder, job.shared)
-    else:
-        model.save_pretrained(folder, state_dict=weights)
-
-
-def save_in_shards(
-    model: PreTrainedModel, trained: Tensors, frozen: Tensors, folder: Path, shared: Path
-) -> None:
-    """A shard for each frozen block, so that stages with other `top_layers` or another head still share theirs."""
-    blocks = defaultdict[str, Tensors](dict)
-    for name, tensor in named_for_saving(model, frozen).items():
-        blocks[re.sub(r"(\.\d+)\..*", r"\1", name)][name] = tensor
-    targets, places = {}, {}
-    for tensors in blocks.values():
-        target = _stored_once(save(tensors, METADATA), ".safetensors", shared)
-        targets[target.name] = target
-        places |= dict.fromkeys(tensors, target.name)
-    model.save_pretrained(folder, state_dict={})  # for its configs
-    (folder / "model.safetensors").unlink(missing_ok=True)
-    save_file(trained := named_for_saving(model, trained), folder / TRAINED, METADATA)
-    index = {"metadata": {}, "weight_map": places | dict.fromkeys(trained, TRAINED)}
-    (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True))
-    link(folder, targets)
+from tiltlab.training.saving.shards import METADATA, Tensors, stored_once
 
 
 def save_adapter(model: PreTrainedModel, trained: Tensors, start: str, folder: Path, shared: Path) -> None:
@@ -127,7 +68,7 @@ def _write_adapter(
         targets = {file.name: theirs.get(file.name, file) for file in files}
     vocabulary = folder / "tokenizer.json"
     if vocabulary.exists() and vocabulary.stat().st_size > (folder / ADAPTER).stat().st_size / 2:
-        targets[vocabulary.name] = _stored_once(vocabulary.read_bytes(), vocabulary.suffix, shared)
+        targets[vocabulary.name] = stored_once(vocabulary.read_bytes(), vocabulary.suffix, shared)
         vocabulary.unlink()
     link(folder, targets)
 
@@ -156,13 +97,3 @@ def _stacked(config: LoraConfig, ours: Tensors, earlier: LoraConfig, theirs: Ten
     config.target_modules = {*config.target_modules, *earlier.target_modules}
     config.target_parameters = {*(config.target_parameters or ()), *(earlier.target_parameters or ())}
     return both
-
-
-def _stored_once(content: bytes, suffix: str, shared: Path) -> Path:
-    """Under its digest. Trials may write the same file at once."""
-    file = shared / f"{hashlib.sha256(content).hexdigest()[:32]}{suffix}"
-    if not file.exists() or file.stat().st_size != len(content):
-        shared.mkdir(parents=True, exist_ok=True)
-        (draft := shared / f"{uuid4().hex}{DRAFT}").write_bytes(content)
-        draft.replace(file)
-    return file
