@@ -109,14 +109,14 @@ def trained(bench, rows, tiny_model):
     bench.add("still-awkward", "ppo", still, rows["prompts"], awkward, frozen=frozen)
     bench.add("top", "sft", Sft(data="x", steps=2, learning_rate=0.01, top_layers=1), rows["sft"], sft)
     bench.add("bf16", "ppo", Align(**PPO), rows["prompts"], sft, frozen=frozen, precision="bf16")
-    frozen = {"reference": sft, "reward": bench.model("top-reward")}
+    on_one_trunk = {"reference": sft, "reward": bench.model("top-reward")}
     for name, options in (("top", {}), ("top-recomputed", {"gradient_checkpointing": True})):
         shared = SGD | {"top_layers": 1}
         bench.add(
             f"{name}-reward", "reward", Reward(steps=3, **shared), rows["preferences"][:4], sft, **options
         )
         settings = Align(**PPO | shared | {"updates": 2, "critic_learning_rate": 0.02})
-        bench.add(f"{name}-ppo", "ppo", settings, rows["prompts"], sft, frozen=frozen, **options)
+        bench.add(f"{name}-ppo", "ppo", settings, rows["prompts"], sft, frozen=on_one_trunk, **options)
     add_layout("1x4", 4)
     add_layout("4x1", 1)
     bench.run(workers=1)
