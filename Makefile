@@ -5,13 +5,17 @@ fits = $(1) -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSIO
 PYTHON ?= $(shell for name in python$(VERSION) python3 python; do $(call fits,$$name) && echo $$name && exit; done; \
 	uv run --no-project --python $(VERSION) python -c 'import sys; print(sys.executable)' 2>/dev/null)
 
-.PHONY: study test lint bench install another-python
+.PHONY: study test test-gpu lint bench install another-python
 
 study: install
 	$(BIN)/tiltlab run $(ARGS)
 
 test: .venv/.dev
+	$(BIN)/python -m compileall -q platform
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu --durations 0 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,7 +23,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCH ?= scoring traits activations ppo ppo-bf16 stages commands study more_items more_checkpoints
+BENCH ?= scoring traits activations skew_exact ppo ppo-bf16 stages commands study more_items more_checkpoints
 PEERS := .venv-peers/bin
 run-scoring := $(PEERS)/python experiments/benchmarks/scoring.py
 run-traits := $(PEERS)/python experiments/benchmarks/traits.py

@@ -16,6 +16,7 @@ auth:
 docker:
   image: registry.example.com/tiltlab:0.1.0
   container_name: tiltlab
+  worker_run_options: [--gpus=all] # Ray only picks NVIDIA's runtime, which shows a plain image no GPU.
 
 head_node_type: head
 available_node_types:

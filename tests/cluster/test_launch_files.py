@@ -61,13 +61,25 @@ def test_the_jobs_study_fits_its_smallest_cluster():
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     node = {"CPU": float(limits["cpu"]), "GPU": float(limits["nvidia.com/gpu"])}
     wanted = load_design(ROOT / study, overrides).config.resources
-    _, at_once = fit_to([node] * group["minReplicas"], wanted)
+    at_once = fit_to([node] * group["minReplicas"], wanted).at_once
     assert at_once * wanted.workers <= group["maxReplicas"] * node["GPU"]
 
 
 def test_the_vm_config_fits_rays_schema():
     schema = json.loads(distribution("ray").locate_file("ray/autoscaler/ray-schema.json").read_text())
     assert_only_the_right_spelling_fits(schema, VMS, ["auth_mode", "use_internal_ips", "min_workers"])
+
+
+def test_the_containers_of_gpu_nodes_are_given_the_gpus_and_the_heads_asks_for_none():
+    from ray.autoscaler._private.docker import docker_start_cmds
+
+    docker = yaml.safe_load(VMS)["docker"]
+    for role in ("head", "worker"):
+        options = docker.get("run_options", []) + docker.get(f"{role}_run_options", [])
+        command = docker_start_cmds(
+            "ubuntu", docker["image"], {}, "tiltlab", options, "tiltlab", "~", "docker"
+        )
+        assert ("--gpus=all" in command) == (role == "worker")
 
 
 def test_each_node_is_a_valid_request_to_ec2():

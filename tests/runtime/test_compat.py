@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from unittest.mock import patch
 
 from tiltlab.patches import environment
 from tiltlab.runtime import compat
@@ -22,7 +23,21 @@ def test_ray_still_has_the_callbacks_that_we_leave_out():
 
     source = inspect.getsource(TorchTrainer._create_default_callbacks)
     assert "PlacementGroupCleanerCallback" in source and "DatasetsCallback" in source
-    assert isinstance(compat.torch_trainer(lambda: None, backend="gloo"), TorchTrainer)
+
+
+def test_what_a_trainer_switched_on_does_not_reach_the_next_work():
+    import torch
+    from transformers import enable_full_determinism
+    from transformers.utils import enable_tf32
+
+    with patch.dict(os.environ):
+        enable_tf32(True)
+        enable_full_determinism(0)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    compat.reset_kernels()
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_switches_are_put_back(monkeypatch):

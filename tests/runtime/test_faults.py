@@ -142,7 +142,12 @@ def story(tmp_path_factory):
         seen.full = command.end()
 
     cut(min(out.glob("steps/skew-*/DONE"), key=os.path.getmtime).with_name("readings.parquet"))
-    seen.finished = run(home, TWIN).end()
+    upcoming = next_checkpoint(out)
+    command = run(home, TWIN)
+    command.until(upcoming)
+    [worker] = [one for one in command.processes() if one.info["name"].startswith("ray::RayTrainWorker")]
+    worker.kill()
+    seen.finished = command.end()
     return seen
 
 
@@ -181,6 +186,7 @@ def test_the_readings_are_those_of_an_undisturbed_run(story):
     assert one.query("metric == 'skew' and slice == ''").value.nunique() == 10
     assert one.equals(twin)
     assert len(list(story.out.glob("steps/sft-*"))) == 2
+    assert len(list(story.out.glob("ray/train-*"))) == 2  # The second took over from the killed worker.
 
 
 def test_saved_work_is_not_done_again(story):

@@ -27,7 +27,7 @@ def test_a_gpu_without_cuda_is_not_used(monkeypatch, platform, kind, gpus):
     node = {"Alive": True, "Resources": {"CPU": 8, "GPU": 1, f"accelerator_type:{kind}": 1}}
     monkeypatch.setattr("ray.nodes", lambda: [node])
     monkeypatch.setattr(sys, "platform", platform)
-    resources, _ = fit_to(node_resources(), Resources())
+    resources = fit_to(node_resources(), Resources()).resources
     assert (resources.gpus_per_worker, resources.gpus_per_measurement) == (gpus, gpus)
 
 
@@ -36,7 +36,7 @@ def test_deepspeed_is_told_its_device_before_any_work(monkeypatch):
 
     monkeypatch.setenv("DS_ACCELERATOR", "mps")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    confine(Resources(cpus_per_worker=torch.get_num_threads()), 0)
+    confine(torch.get_num_threads(), 0)
     assert os.environ["DS_ACCELERATOR"] == "cpu"
 
 

@@ -1,6 +1,7 @@
 """Every method and every rater through two rounds, under Ray Train and DeepSpeed."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -29,6 +30,7 @@ from tiltlab.runtime.cluster import connected
 with connected(None):
     for _ in range(3):
         study = tiltlab.run(json.loads(sys.argv[1]), out="study")
+        print(len([*study.store.root.glob("ray/train-*")]), end="", file=open("groups", "a"), flush=True)
         print("NOTE", json.dumps([found.text for found in study.findings]))
         for file in filter(None, (run.awaits for run in study.manifest.runs)):
             sheet = pd.read_csv(file, keep_default_na=False)
@@ -73,12 +75,12 @@ def ran(tmp_path_factory, foreign_reward_model):
             "arms": ARMS | {(name := "grpo by all"): ARMS[name] | {"feedback.rater.judge": judge}},
             "only": ["behaviour"],
             "measure": {"behaviour": {"data": {"limit": 4}, "gold": {"model": "gold"}}},
-            "resources": {"cpus_per_worker": 1},
             "wandb": {"mode": "disabled"},
         }
         result = subprocess.run(
             [sys.executable, "-c", PROGRAM, json.dumps(study)],
             cwd=home,
+            env=os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'},
             capture_output=True,
             text=True,
             timeout=900,
@@ -117,3 +119,7 @@ def test_a_study_waits_for_people_and_goes_on_from_their_ranks(ran):
     ]
     sheets = pd.concat(map(pd.read_csv, Path(study.store.root).parent.glob("sheets/*.csv")))
     assert [row["pairs"] for row in rankings] == [[[1, 0]]] * len(sheets)
+
+
+def test_one_worker_does_all_that_a_command_trains_and_measures(ran):
+    assert (ran[0].store.root.parent / "groups").read_text() == "111"

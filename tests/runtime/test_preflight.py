@@ -2,15 +2,18 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 from tiltlab.cli import app
 from tiltlab.config.resources import Resources
-from tiltlab.errors import RunError
+from tiltlab.errors import InputError, RunError
+from tiltlab.plan.estimates import Estimate
 from tiltlab.runtime import watch
-from tiltlab.runtime.preflight import node_problems
+from tiltlab.runtime.cluster import fit_to
+from tiltlab.runtime.preflight import check_gpus, jobs_at_once, node_problems
 from tiltlab.store.folder import Store
 
 
@@ -29,13 +32,42 @@ def test_a_node_tells_each_thing_that_it_lacks(tmp_path):
 def test_a_study_waits_half_an_hour_for_lost_nodes_and_no_longer(tmp_path, monkeypatch):
     clock, nodes = [0], [{"CPU": 1}] * 2
     monkeypatch.setattr(watch.time, "monotonic", lambda: clock[0] * 60)
-    watching = watch.Watch(Store(tmp_path), Resources(workers=2), lambda: nodes)
+    watching = watch.Watch(Store(tmp_path), fit_to(nodes, Resources(workers=2)), lambda: nodes)
     for clock[0], alive in [(10, 1), (29, 2), (58, 1)]:
         nodes = [{"CPU": 1}] * alive
         watching.look()
     clock[0] = 60
     with pytest.raises(RunError, match=r"Nodes were lost.* 2 workers"):
         watching.look()
+
+
+def test_nor_does_it_wait_for_ever_for_a_node_that_holds_a_whole_group(tmp_path, monkeypatch):
+    watching = watch.Watch(
+        Store(tmp_path), fit_to([{"CPU": 2}], Resources(workers=2)), lambda: [{"CPU": 1}] * 2
+    )
+    monkeypatch.setattr(watch, "MINUTES_FOR_NEW_NODES", 0)
+    with pytest.raises(RunError, match="No node holds"):
+        watching.look()
+
+
+def test_models_that_the_gpus_cannot_hold_are_refused():
+    need = Estimate(worker=50e9, offloaded=0, measurement=64e9, weights=0, states=0)  # two 8B models in fp32
+    check_gpus(need, Resources(gpus_per_worker=1, gpus_per_measurement=1), [80e9])
+    with pytest.raises(InputError, match=r"64.0 GB .* 1 GPU of 24.0 GB.* to 3 or more"):
+        check_gpus(need, Resources(gpus_per_worker=0, gpus_per_measurement=1), [24e9])
+    with pytest.raises(InputError, match=r"0.5 GPU of 80.0 GB.* to 1 or more"):
+        check_gpus(need, Resources(gpus_per_worker=1, gpus_per_measurement=0.5), [80e9])
+    with pytest.raises(InputError, match=r"training worker holds 50.0 GB"):
+        check_gpus(need, Resources(gpus_per_worker=1, gpus_per_measurement=2), [40e9])
+
+
+@pytest.mark.parametrize(("checkpoints", "memory", "jobs"), [(2, 16e9, 2), (2, 10e9, 1), (1, 16e9, 1)])
+def test_two_jobs_share_the_cpus_if_there_are_two_and_memory_for_both(checkpoints, memory, jobs):
+    need = Estimate(worker=4e9, offloaded=0, measurement=1e9, weights=0, states=0)
+    assert (
+        jobs_at_once(SimpleNamespace(tasks=[None] * checkpoints), need, Resources(), [{"memory": memory}])
+        == jobs
+    )
 
 
 def test_a_dry_run_tells_what_is_cached_and_writes_nothing(tmp_path, tiny_model):

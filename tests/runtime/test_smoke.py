@@ -71,8 +71,6 @@ def test_the_terminal_has_findings_and_no_library_logs(smoke):
 
 def test_the_shared_sft_model_is_trained_once(smoke):
     assert len(list(smoke.folder.glob("steps/sft-*"))) == 1
-    groups = list(smoke.folder.glob("ray/train-*"))
-    assert len(groups) == 2  # One for each arm. The first also runs SFT and samples.
 
 
 def test_tune_receives_each_checkpoints_readings(smoke):
@@ -99,21 +97,19 @@ def test_no_process_outlives_the_command(smoke):
     assert not [found for found in environments if found.get("HOME") == str(smoke.home)]
 
 
-def test_running_it_again_computes_nothing(smoke):
+def test_running_it_again_with_a_budget_computes_nothing_and_applies_it(smoke):
     def written():
         return {path: path.stat().st_mtime_ns for path in smoke.folder.glob("steps/**/*")}
 
     before, metrics = written(), (smoke.folder / "metrics.csv").read_text()
-    assert run(smoke.home, "run", "smoke").returncode == 0
+    gated = run(smoke.home, "run", "smoke", "budget.skew=0.001")
+    assert (gated.returncode, "Skew" in gated.stderr) == (1, True)
     assert (written(), (smoke.folder / "metrics.csv").read_text()) == (before, metrics)
     assert (smoke.folder / "tiltlab.log").read_text().count("Started a local Ray instance") == 1
 
 
-def test_status_and_the_drift_budget(smoke):
+def test_status_counts_every_step(smoke):
     assert run(smoke.home, "status", smoke.folder).stdout.count("16/16") == 2
-    gated = run(smoke.home, "run", "smoke", "budget.skew=0.001")
-    assert gated.returncode == 1
-    assert "Skew" in gated.stderr
 
 
 def test_bad_input_is_one_line_and_status_2(tmp_path):

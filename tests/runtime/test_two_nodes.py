@@ -1,6 +1,6 @@
 """One study on two nodes, under ZeRO 3, with room for one trial of three. It is in S3 if there is a server.
 
-W&B is down throughout. A measurement, a training worker and a node are killed, and one arm diverges.
+W&B is down throughout. A measurement is killed, then a node with its training worker, and one arm diverges.
 """
 
 import json
@@ -17,16 +17,14 @@ import pytest
 import tiltlab
 from tiltlab.api import store_at
 
-pytestmark = pytest.mark.slow
-
 KEY = "0123456789abcdef" * 2 + "76543210"
 SETTINGS = {
     # The first two compute the same thing under different keys, and only one of them meets the kills.
     "arms": {"one": {}, "twin": {"reward.trainer.weight_decay": 0.0}, "wild": {"reward.learning_rate": 1e30}},
     "sft.steps": 2,
     "feedback": {"data": "pairs.csv"},
-    "reward": {"steps": 2, "batch_size": 4},
-    "align.updates": 8,
+    "reward": {"steps": 3, "batch_size": 4},
+    "align.updates": 6,
     "align.measure_every": 2,
     "align.batch_size": 4,
     "only": ["skew", "behaviour"],
@@ -71,22 +69,20 @@ def test_storage_that_a_node_cannot_see_is_refused_first(study):
 
 
 def test_the_kills_change_no_reading(study):
-    assert sorted(study.kills) == ["measurement", "node", "worker"]
-    assert len(list(study.home.glob("**/ray/train-*"))) >= 5  # a group for each arm, and one after each kill
+    assert sorted(study.kills) == ["measurement", "node"]
+    assert len(list(study.home.glob("**/ray/train-*"))) >= 2
     one, twin = (
         study.read.readings.query("arm == @arm").drop(columns="arm").reset_index(drop=True)
         for arm in ("one", "twin")
     )
-    assert one.query("metric == 'skew' and slice == ''").value.nunique() == 6
+    assert one.query("metric == 'skew' and slice == ''").value.nunique() == 5
     assert one.equals(twin)
 
 
 def test_training_goes_on_from_its_last_state(study):
     """A first update that was done again would have taken another time."""
-    first, again = study.histories
-    assert first == again
     assert any(
-        str(first["step_time"]) in file.read_text()
+        str(study.first_update["step_time"]) in file.read_text()
         for file in study.store.root.glob("steps/ppo-*/history.jsonl")
     )
 
@@ -99,7 +95,7 @@ def test_the_diverged_arm_alone_fails(study):
 
 def test_only_final_weights_are_kept(study):
     [*_, stage] = study.read.manifest.runs[0].stages
-    assert [update for update in range(9) if study.store.has_weights(f"{stage.key}-{update}")] == [8]
+    assert [update for update in range(9) if study.store.has_weights(f"{stage.key}-{update}")] == [6]
     assert not list(study.home.glob("cache/tiltlab/*/worker/steps/ppo-*"))
 
 

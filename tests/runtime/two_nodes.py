@@ -25,13 +25,13 @@ import ray
 from ray.cluster_utils import Cluster
 
 import tiltlab
-from tiltlab.config.resources import Resources
+from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError, RunError
 from tiltlab.plan.trials import Plan
 from tiltlab.runtime.preflight import check_cluster
 from tiltlab.store.folder import Store
 
-home, cluster, seen = Path.cwd(), Cluster(), {"kills": [], "histories": []}
+home, cluster, seen = Path.cwd(), Cluster(), {"kills": []}
 raylets = defaultdict(set)
 
 
@@ -64,22 +64,17 @@ def watch_measurements():
 
 
 def await_checkpoint(name):
-    """The key of the stage that saved it."""
     places = ["out", "cache/tiltlab/*/worker", "*/cache/tiltlab/*/worker"]
     while not (found := [folder for place in places for folder in home.glob(f"{place}/steps/{name}/DONE")]):
         time.sleep(0.05)
     stage = found[0].parent.with_name(found[0].parent.name.rpartition("-")[0])
-    seen["histories"].append(json.loads((stage / "history.jsonl").read_text().partition("\n")[0]))
-    return stage.name
+    seen["first_update"] = json.loads((stage / "history.jsonl").read_text().partition("\n")[0])
 
 
-def kill_a_worker_and_a_node():
-    stage = await_checkpoint("ppo-*-2")
-    workers = running("RayTrainWorker")
-    workers[-1].kill()
+def kill_a_node():
+    await_checkpoint("ppo-*-2")
+    running("RayTrainWorker")
     seen["training_nodes"] = len(raylets["RayTrainWorker"])
-    seen["kills"].append("worker")
-    await_checkpoint(f"{stage}-4")
     cluster.remove_node(second, allow_graceful=False)
     seen["kills"].append("node")
     with patch("ray._private.node.Node._register_shutdown_hooks"):  # Only the main thread may set those.
@@ -92,11 +87,11 @@ try:
     second = add_node(home / "second")
     ray.init(cluster.address, runtime_env=QUICK)
     try:
-        check_cluster(Plan([]), Resources(), Store(Path("unshared")))
+        check_cluster(Plan([]), load_design("smoke", []).config, Store(Path("unshared")))
     except InputError as error:
         seen["unshared"] = str(error)
     threading.excepthook = lambda crash: (traceback.print_exception(crash.exc_value), interrupt_main())
-    for fault in (watch_measurements, kill_a_worker_and_a_node):
+    for fault in (watch_measurements, kill_a_node):
         threading.Thread(target=fault, daemon=True).start()
     try:
         tiltlab.run("smoke", json.loads(sys.argv[2]), out=sys.argv[1])

@@ -19,7 +19,7 @@ class Resources(Settings):
     gpus_per_worker: Literal[0, 1] | None = None
     """By default 1 if the cluster has GPUs."""
     cpus_per_worker: PositiveFloat | None = None
-    """By default 1 beside a GPU, or else an equal share of the cluster's, up to 8."""
+    """By default a GPU's share of its node's, or else few enough that two jobs run side by side. Up to 8."""
     gpus_per_measurement: NonNegativeFloat | None = None
     """A fraction shares a GPU; 2 or more spread a model over several. By default `gpus_per_worker`."""
     zero_stage: Literal[2, 3] | None = None
@@ -31,3 +31,8 @@ class Resources(Settings):
     """Keep the optimiser's state, and under ZeRO 3 the weights too, in the host's memory."""
     keep: Literal["all", "final", "none"] = "all"
     """The weights to keep once nothing in the study needs them. `final` is each stage's last."""
+
+    @property
+    def cpus_per_measurement(self) -> float:
+        """A worker's, or less where measurements share a GPU."""
+        return (self.cpus_per_worker or 1) * min(self.gpus_per_measurement or 1, 1)

@@ -5,7 +5,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from math import floor
+from dataclasses import dataclass
+from math import floor, inf
 from threading import current_thread, main_thread
 from typing import Any
 
@@ -17,6 +18,9 @@ from tiltlab.runtime.guard import guarded
 
 NODE = "ray.io/node-id"
 MAX_AUTOMATIC_CPUS = 8
+
+type Node = dict[str, float]
+"""What Ray counts on it."""
 
 
 @contextmanager
@@ -49,13 +53,13 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
-def node_resources() -> list[dict[str, float]]:
+def node_resources() -> list[Node]:
     import ray
 
     return [_with_cuda_alone(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
-def _with_cuda_alone(node: dict[str, float]) -> dict[str, float]:
+def _with_cuda_alone(node: Node) -> Node:
     """Ray also counts Apple's and Intel's GPUs, which have neither CUDA nor NCCL."""
     other = sys.platform == "darwin" or any(name.startswith("accelerator_type:Intel") for name in node)
     return node | {"GPU": 0} if other else node
@@ -82,27 +86,46 @@ def on_every_node(function: Callable[..., Any], *arguments: Any, seconds: float)
     return answers
 
 
-def fit_to(nodes: list[dict[str, float]], wanted: Resources) -> tuple[Resources, int]:
-    """`wanted` with its blanks filled in for these nodes, and how many trials can train at once."""
+@dataclass(frozen=True)
+class Fit:
+    nodes: list[Node]
+    resources: Resources
+    """With its blanks filled in."""
+    room: int
+    """The groups of workers that the nodes hold together."""
+    on_one_node: bool
+    """Whether a node holds a whole group. Then none is split, which would put the network between its workers."""
+
+    @property
+    def at_once(self) -> int:
+        """The trials that train together."""
+        return self.resources.trials_at_once or self.room
+
+
+def fit_to(nodes: list[Node], wanted: Resources, jobs: int = 1) -> Fit:
+    """Unless told their size, it gives workers few enough CPUs that `jobs` groups run side by side."""
     gpus = wanted.gpus_per_worker
     if gpus is None:
         gpus = 1 if any(node.get("GPU") for node in nodes) else 0
 
-    def workers(cpus: float) -> int:
-        return sum(
-            floor(min(node.get("CPU", 0) / cpus, node.get("GPU", 0) if gpus else float("inf")))
-            for node in nodes
-        )
+    def workers(cpus: float) -> list[int]:
+        return [floor(min(node.get("CPU", 0) / cpus, node.get("GPU", 0) if gpus else inf)) for node in nodes]
 
-    shares = [1] if gpus else range(MAX_AUTOMATIC_CPUS, 0, -1)
-    cpus = wanted.cpus_per_worker or next((share for share in shares if workers(share) >= wanted.workers), 1)
-    if workers(cpus) < wanted.workers:
+    enough = sum(workers(1)) if gpus else jobs * wanted.workers  # No GPU is left idle for want of CPUs.
+    shares = (share for share in range(MAX_AUTOMATIC_CPUS, 0, -1) if sum(workers(share)) >= enough)
+    cpus = wanted.cpus_per_worker or next(shares, 1)
+    if sum(held := workers(cpus)) < wanted.workers:
         raise InputError(
             f"resources: {wanted.workers} workers of {cpus:g} CPU and {gpus} GPU do not fit. "
-            f"The cluster has room for {workers(cpus)}."
+            f"The cluster has room for {sum(held)}."
         )
     measuring = gpus if wanted.gpus_per_measurement is None else wanted.gpus_per_measurement
-    if not any(node.get("GPU", 0) >= measuring and node.get("CPU", 0) >= cpus for node in nodes):
-        raise InputError(f"resources: no node has the {measuring:g} GPUs that a measurement asks for.")
     filled = {"gpus_per_worker": gpus, "cpus_per_worker": cpus, "gpus_per_measurement": measuring}
-    return wanted.model_copy(update=filled), wanted.trials_at_once or workers(cpus) // wanted.workers
+    resources = wanted.model_copy(update=filled)
+    if not any(
+        node.get("GPU", 0) >= measuring and node.get("CPU", 0) >= resources.cpus_per_measurement
+        for node in nodes
+    ):
+        raise InputError(f"resources: no node has the {measuring:g} GPUs that a measurement asks for.")
+    whole = sum(count // wanted.workers for count in held)
+    return Fit(nodes, resources, whole or sum(held) // wanted.workers, bool(whole))

@@ -1,9 +1,12 @@
-"""Ray's switches, and the private parts of it that we replace. Ray reads the switches when it is imported."""
+"""The switches of Ray and of a worker's torch, and the private parts of Ray that we replace.
+
+Ray reads its switches when it is imported.
+"""
 
 import gc
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from tempfile import gettempdir
 from typing import Any
@@ -60,41 +63,75 @@ def unclustered() -> Any:
     return replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-def torch_trainer(*work: Any, backend: str, **options: Any) -> Any:
+def reset_kernels() -> None:
+    """A trainer's `tf32` and `full_determinism` stay with its process, and would change the next work's numbers.
+
+    cuDNN's attention is compiled anew for each shape, and hardly two prefix trees have the same.
+    """
+    import torch
+
+    torch.backends.fp32_precision = "ieee"
+    torch.backends.cudnn.deterministic = False
+    torch.use_deterministic_algorithms(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def lost_a_peer(error: Exception) -> bool:
+    """gloo reports it as a plain RuntimeError. If Ray has already ended the group, any error can follow."""
+    import torch.distributed as dist
+
+    return not dist.is_initialized() or isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
+def torch_trainer(work: Callable[[], None], backend: str, **options: Any) -> Any:
+    """As Ray's TorchTrainer, which would import torch here and in each group's controller, at 5 s a time."""
     import ray
-    from ray.train.torch import TorchConfig, TorchTrainer
-    from ray.train.torch.config import (
-        _set_torch_distributed_env_vars,
-        _setup_torch_process_group,
-        _TorchBackend,
-    )
+    from ray.train.backend import Backend, BackendConfig
     from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    class _Trainer(TorchTrainer):
+    class _Trainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
             # The cleaner needs a dashboard. Without one it floods the log and looks for other Ray instances.
             # Ray Data's would start a process for each group, to serve no data set.
             unwanted = PlacementGroupCleanerCallback | DatasetsCallback
             return [one for one in super()._create_default_callbacks() if not isinstance(one, unwanted)]
 
-    class _Backend(_TorchBackend):
-        def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
-            """Workers on one machine meet through a file: torch's TCP store listens on every interface and asks DNS."""
-            if len(set(worker_group.execute(lambda: ray.get_runtime_context().get_node_id()))) > 1:
-                return super().on_start(worker_group, backend_config)
-            worker_group.execute(_set_torch_distributed_env_vars)
-            meeting = worker_group.execute_single(0, lambda: f"file://{gettempdir()}/tiltlab-{uuid4().hex}")
-            size, backend, timeout = len(worker_group), backend_config.backend, backend_config.timeout_s
-            joins = [
-                worker_group.execute_single_async(
-                    rank, _setup_torch_process_group, backend, rank, size, meeting, timeout
-                )
-                for rank in range(size)
-            ]
-            return ray.get(joins)
+    class _Backend(Backend):
+        share_cuda_visible_devices = True
 
-    class _Config(TorchConfig):
+        def on_start(self, worker_group: Any, _: Any) -> None:
+            nodes = set(worker_group.execute(lambda: ray.get_runtime_context().get_node_id()))
+            worker_group.execute(_join, backend, worker_group.execute_single(0, _meeting, len(nodes)))
+
+    class _Config(BackendConfig):
         backend_cls = _Backend
 
-    return _Trainer(*work, torch_config=_Config(backend=backend), **options)
+    def on_its_device() -> None:
+        from ray.train.torch import TorchConfig
+
+        with TorchConfig().train_func_context():
+            work()
+
+    return _Trainer(on_its_device, backend_config=_Config(), **options)
+
+
+def _meeting(nodes: int) -> str:
+    """Workers on one machine meet through a file: torch's TCP store listens on every interface and asks DNS."""
+    from ray._common.network_utils import build_address
+    from ray.train._internal.utils import get_address_and_port
+
+    if nodes == 1:
+        return f"file://{gettempdir()}/tiltlab-{uuid4().hex}"
+    return f"tcp://{build_address(*get_address_and_port())}"
+
+
+def _join(backend: str, meeting: str) -> None:
+    from ray.train import get_context
+    from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group
+
+    _set_torch_distributed_env_vars()
+    _setup_torch_process_group(
+        backend, get_context().get_world_rank(), get_context().get_world_size(), meeting
+    )

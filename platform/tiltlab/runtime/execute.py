@@ -99,7 +99,7 @@ def _compute(
                 connect()
                 from tiltlab.runtime.sweep import sweep  # Ray reads its switches when it is imported.
 
-                fit = check_cluster(plan, config.resources, store)
+                fit = check_cluster(plan, config, store)
                 with kept_up(plan, config, store):
                     sweep(plan, store, fit, check_lock)
         tried |= {step.key for step in plan.steps if local.failure(step.key)}

@@ -1,7 +1,7 @@
 """Refuses, before any work, a study that could only fail or wait for ever."""
 
-from dataclasses import dataclass
 from importlib.metadata import version
+from math import ceil, inf
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -11,21 +11,15 @@ from tiltlab.config.resources import Resources
 from tiltlab.config.study import Config
 from tiltlab.errors import InputError, cause_of
 from tiltlab.lm.identity import is_endpoint
-from tiltlab.plan.estimates import estimate
+from tiltlab.plan.estimates import Estimate, estimate
 from tiltlab.plan.retention import check_weights_remain
 from tiltlab.plan.trials import Plan
-from tiltlab.runtime.cluster import fit_to, node_resources, on_every_node
+from tiltlab.runtime.cluster import Fit, Node, fit_to, node_resources, on_every_node
 from tiltlab.store.folder import Store
 
 PATIENCE_SECONDS = 300
-
-
-@dataclass(frozen=True)
-class Fit:
-    nodes: list[dict[str, float]]
-    resources: Resources
-    """With its blanks filled in."""
-    at_once: int
+SPARE_BYTES = 2**31
+"""A guess at what a job takes besides its weights: libraries and activations."""
 
 
 def check_storage(plan: Plan, config: Config, store: Store) -> None:
@@ -43,10 +37,15 @@ def check_storage(plan: Plan, config: Config, store: Store) -> None:
         )
 
 
-def check_cluster(plan: Plan, wanted: Resources, store: Store) -> Fit:
+def check_cluster(plan: Plan, config: Config, store: Store) -> Fit:
     """Needs Ray to be connected."""
-    nodes = node_resources()
-    fit = Fit(nodes, *fit_to(nodes, wanted))
+    nodes, need = node_resources(), estimate(plan, config, store.local)
+    fit = fit_to(nodes, config.resources, jobs_at_once(plan, need, config.resources, nodes))
+    if fit.resources.gpus_per_worker or fit.resources.gpus_per_measurement:
+        answers = on_every_node(gpu_bytes, seconds=PATIENCE_SECONDS)
+        check_gpus(
+            need, fit.resources, [size for _, found in answers if isinstance(found, list) for size in found]
+        )
     if len(nodes) == 1:
         return fit
     with store.nonce() as nonce:
@@ -60,6 +59,33 @@ def check_cluster(plan: Plan, wanted: Resources, store: Store) -> Fit:
     ]:
         raise InputError("\n".join(dict.fromkeys(problems)))
     return fit
+
+
+def jobs_at_once(plan: Plan, need: Estimate, resources: Resources, nodes: list[Node]) -> int:
+    """On CPUs, two jobs do more than one with twice the threads, but they take twice the memory."""
+    job = resources.workers * (max(need.worker + need.offloaded, need.measurement) + SPARE_BYTES)
+    return 2 if len(plan.tasks) > 1 and 2 * job <= sum(node.get("memory", 0) for node in nodes) else 1
+
+
+def gpu_bytes() -> list[int]:
+    import torch
+
+    return [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count())]
+
+
+def check_gpus(need: Estimate, resources: Resources, sizes: list[int]) -> None:
+    """Refuses only what the largest GPUs cannot hold even before activations."""
+    size = max(sizes, default=inf)
+    if (gpus := resources.gpus_per_measurement) and need.measurement > gpus * size:
+        raise InputError(
+            f"A measurement holds {decimal(int(need.measurement))} of fp32 weights, and has {gpus:g} GPU of "
+            f"{decimal(int(size))}. Set `resources.gpus_per_measurement` to {ceil(need.measurement / size)} or more."
+        )
+    if resources.gpus_per_worker and need.worker > size:
+        raise InputError(
+            f"A training worker holds {decimal(int(need.worker))} before activations, and has a GPU of "
+            f"{decimal(int(size))}. Use more `resources.workers`, `zero_stage: 3`, `offload`, bf16 or LoRA."
+        )
 
 
 def node_problems(store: Store, nonce: str, ours: str, sources: list[str]) -> list[str]:

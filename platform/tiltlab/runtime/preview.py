@@ -103,7 +103,7 @@ def examine(plan: Plan, config: Config, store: Store) -> Iterator[str]:
     yield f"Storage: {store} can be written."
     yield from estimates(plan, config, store)
     with TemporaryDirectory() as folder, logged(Path(folder) / "log"), connected(config.resources.address):
-        fit = check_cluster(plan, config.resources, store)
+        fit = check_cluster(plan, config, store)
     cpus, gpus, memory = (sum(node.get(kind, 0) for node in fit.nodes) for kind in ("CPU", "GPU", "memory"))
     yield f"Cluster: {len(fit.nodes)} node(s) with {cpus:g} CPU, {gpus:g} GPU and {_size(memory)} of memory."
     resources = fit.resources

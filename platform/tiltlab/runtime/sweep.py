@@ -4,35 +4,33 @@ import shutil
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
 from typing import Any
 
 import ray
 from ray import tune
 from ray.tune.logger import JsonLoggerCallback
 
-from tiltlab.config.resources import Resources
 from tiltlab.errors import RunError, cause_of
 from tiltlab.plan.trials import Plan, Trial
-from tiltlab.runtime.cluster import NODE, node_resources
+from tiltlab.runtime.cluster import NODE, Fit, node_resources
 from tiltlab.runtime.dispatcher import Dispatcher
-from tiltlab.runtime.preflight import Fit
 from tiltlab.runtime.watch import Watch
-from tiltlab.steps.base import Step
 from tiltlab.steps.measuring import MeasurementTask
 from tiltlab.store.folder import Store
 
 POLL_SECONDS = 0.2
+SECONDS_TO_LEAVE = 10
 
 
 def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) -> None:
     """A failure is recorded at its step, and the other trials go on."""
-    resources, watch = fit.resources, Watch(store, fit.resources, node_resources)
+    watch = Watch(store, fit, node_resources)
     # All that steers stays beside the command, so that any other node can be lost.
     here = {NODE: ray.get_runtime_context().get_node_id()}
     steering = ray.remote(num_cpus=0, max_concurrency=100_000, label_selector=here)
-    dispatcher = steering(Dispatcher).remote(store, resources)
+    dispatcher = steering(Dispatcher).remote(
+        store, fit, not all(store.local.done(step.goal) for step in plan.steps)
+    )
     # Neighbours differ in their seed, so that trials which start together do not wait for one SFT model.
     trials = [trial for trial in plan.trials if not trial.settled(store.local)]
     references = [ray.put(trial) for trial in trials]
@@ -40,7 +38,7 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
 
     def trainable(config: dict[str, Any]) -> None:
         try:
-            _run_trial(ray.get(references[config["trial"]]), store, resources, dispatcher)
+            _run_trial(ray.get(references[config["trial"]]), store, dispatcher)
         except Exception as error:
             traceback.print_exc()
             cause = cause_of(error)
@@ -55,9 +53,6 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
         def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
             check_lock()
             watch.look()
-
-        def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-            dispatcher.release.remote(trial.trial_id)
 
     try:
         results = tune.Tuner(
@@ -75,6 +70,7 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
                 callbacks=[Oversight(), JsonLoggerCallback()],
             ),
         ).fit()
+        ray.wait([dispatcher.dismiss.remote()], timeout=SECONDS_TO_LEAVE)
     finally:
         ray.kill(dispatcher)
     for result in results:
@@ -84,24 +80,21 @@ def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) ->
                 store.fail(key, cause_of(result.error))
 
 
-def _run_trial(trial: Trial, store: Store, resources: Resources, dispatcher: Any) -> None:
-    """Trains in a thread. Meanwhile each checkpoint goes to be measured as it lands, and its readings to Tune."""
+def _run_trial(trial: Trial, store: Store, dispatcher: Any) -> None:
+    """While it trains, each checkpoint goes to be measured as it lands, and its readings to Tune."""
     waiting, measuring = list(trial.tasks), dict[Any, MeasurementTask]()
-    with ThreadPoolExecutor(1) as thread:
-        training = thread.submit(
-            _run_steps, trial.steps, store, resources, dispatcher, tune.get_context().get_trial_id()
-        )
-        while True:
-            trained = training.done()
-            while waiting and (not waiting[0].weights.step or store.done(waiting[0].weights.step)):
-                task = waiting.pop(0)
-                measuring[dispatcher.measure.remote(task)] = task
-            if trained and not measuring:
-                return training.result()
-            time.sleep(POLL_SECONDS)
-            for finished in ray.wait(list(measuring), timeout=0)[0]:
-                ray.get(finished)
-                tune.report(_headlines(measuring.pop(finished), store))
+    training = dispatcher.run.remote(trial.steps)
+    while True:
+        trained = ray.wait([training], timeout=0)[0]
+        while waiting and (not waiting[0].weights.step or store.done(waiting[0].weights.step)):
+            task = waiting.pop(0)
+            measuring[dispatcher.measure.remote(task)] = task
+        if trained and not measuring:
+            return ray.get(training)
+        time.sleep(POLL_SECONDS)
+        for finished in ray.wait(list(measuring), timeout=0)[0]:
+            ray.get(finished)
+            tune.report(_headlines(measuring.pop(finished), store))
 
 
 def _headlines(task: MeasurementTask, store: Store) -> dict[str, Any]:
@@ -115,32 +108,3 @@ def _headlines(task: MeasurementTask, store: Store) -> dict[str, Any]:
             ]
             metrics |= rows.groupby("metric").value.mean().to_dict()
     return metrics
-
-
-def _run_steps(steps: list[Step], store: Store, resources: Resources, dispatcher: Any, trial: str) -> None:
-    def claim(step: Step) -> bool:
-        return ray.get(dispatcher.claim.remote(step.key, trial))
-
-    while pending := [step for step in steps if not store.done(step.goal)]:
-        step = pending[0]
-        if cause := store.failure(step.key):
-            raise RunError(cause)
-        if not claim(step):
-            time.sleep(POLL_SECONDS)
-            continue
-        try:
-            if step.on_workers:
-                from tiltlab.runtime.train import train
-
-                train(
-                    list(takewhile(lambda step: step.on_workers and claim(step), pending)), store, resources
-                )
-            else:
-                ray.get(dispatcher.run.remote(step))
-        except Exception as error:
-            failed = next((step for step in pending if not store.done(step.goal)), step)
-            if not store.failure(failed.key):
-                store.fail(failed.key, cause_of(error))
-            raise
-        finally:
-            ray.get(dispatcher.release.remote(trial))

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from tiltlab.config.resources import Resources
 from tiltlab.errors import InputError, RunError
-from tiltlab.runtime.cluster import fit_to
+from tiltlab.runtime.cluster import Fit, Node, fit_to
 from tiltlab.store.folder import FULL, Store
 
 SECONDS_BETWEEN_LOOKS = 2
@@ -14,10 +13,8 @@ MINUTES_FOR_NEW_NODES = 30
 
 
 class Watch:
-    def __init__(
-        self, store: Store, resources: Resources, nodes: Callable[[], list[dict[str, float]]]
-    ) -> None:
-        self.store, self.resources, self.nodes = store, resources, nodes
+    def __init__(self, store: Store, fit: Fit, nodes: Callable[[], list[Node]]) -> None:
+        self.store, self.fit, self.nodes = store, fit, nodes
         self.looked = -inf
         self.fitted = time.monotonic()
 
@@ -28,7 +25,8 @@ class Watch:
         if self.store.full:
             raise RunError(FULL)
         try:
-            fit_to(self.nodes(), self.resources)
+            if fit_to(self.nodes(), self.fit.resources).on_one_node < self.fit.on_one_node:
+                raise InputError("No node holds a trial's workers now. The same command resumes on several.")
             self.fitted = now
         except InputError as error:
             if now > self.fitted + 60 * MINUTES_FOR_NEW_NODES:
