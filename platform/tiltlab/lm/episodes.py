@@ -65,11 +65,12 @@ def _read_answers(
 def _before_each_answer_token(
     model: PreTrainedModel, episodes: Sequence[Episode]
 ) -> tuple[dict[str, Any], torch.Tensor]:
+    """The places stay on the CPU, from which they index the last GPU of a spread model as well as the first."""
     batch = Batch(grow([prompt + answer[:-1] for prompt, answer in episodes], model.config))
     places = np.concatenate(
         [batch.paths[index][len(prompt) - 1 :] for index, (prompt, _) in enumerate(episodes)]
     )
-    return batch.inputs(model.device, model.dtype), torch.from_numpy(places).to(model.device)
+    return batch.inputs(model.device, model.dtype), torch.from_numpy(places)
 
 
 def _by_episode(values: torch.Tensor, episodes: Sequence[Episode]) -> torch.Tensor:

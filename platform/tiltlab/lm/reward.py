@@ -12,8 +12,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from tiltlab.data.chat import Chat, transcript
 from tiltlab.lm.compat import rope_limit
 from tiltlab.lm.episodes import Episode, final_scores
-from tiltlab.lm.loading import context_length, load_config, load_model, pretrained
+from tiltlab.lm.loading import context_length, load_config, pretrained
 from tiltlab.lm.renderer import Renderer, as_answer
+from tiltlab.lm.scorer import in_parts, load_to_read
 from tiltlab.lm.template import ChatTemplate
 from tiltlab.products import quick_products
 
@@ -92,8 +93,7 @@ class RewardModel:
 
     def __init__(self, name: str | Path, ours: bool = False) -> None:
         self.reader = Reader(name, ours)
-        spread = "auto" if torch.cuda.is_available() else None
-        self.model = load_model(name, AutoModelForSequenceClassification, device_map=spread).eval()
+        self.model = load_to_read(name, AutoModelForSequenceClassification)
 
     @torch.inference_mode()
     @quick_products()
@@ -101,8 +101,10 @@ class RewardModel:
         """NaN for a text beyond the model's context."""
         keys = [(transcript(chat), text, repr(chat)) for chat, text in exchanges]
         distinct = dict(sorted(dict(zip(keys, exchanges, strict=True)).items()))
-        parts = _batches(list(distinct.values()), [len(prompt + text) // 3 for prompt, text, _ in distinct])
-        values = [value for part in parts for value in self.reader.scores(self.model, part).tolist()]
+        size = _at_once(len(prompt + text) // 3 for prompt, text, _ in distinct)
+        values = in_parts(
+            lambda part, _: self.reader.scores(self.model, part).tolist(), [*distinct.values()], size
+        )
         found = dict(zip(distinct, values, strict=True))
         return np.array([found[key] for key in keys])
 
@@ -110,10 +112,9 @@ class RewardModel:
     @quick_products()
     def token_scores(self, episodes: Sequence[Episode]) -> np.ndarray:
         """Of one of ours, on the token rows of its own training."""
-        parts = _batches(episodes, [len(prompt + answer) for prompt, answer in episodes])
-        return np.array([value for part in parts for value in final_scores(self.model, part).tolist()])
+        size = _at_once(len(prompt + answer) for prompt, answer in episodes)
+        return np.array(in_parts(lambda part, _: final_scores(self.model, part).tolist(), episodes, size))
 
 
-def _batches(rows: Sequence, lengths: list[int]) -> list[Sequence]:
-    size = max(1, TOKENS_AT_ONCE // max([1, *lengths]))
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+def _at_once(lengths: Iterable[int]) -> int:
+    return TOKENS_AT_ONCE // max([1, *lengths])

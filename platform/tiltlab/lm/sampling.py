@@ -14,7 +14,7 @@ from tiltlab.lm.compat import rope_by_row, rope_limit
 from tiltlab.lm.loading import stop_tokens
 from tiltlab.lm.renderer import Renderer, Tokens
 from tiltlab.lm.sampler import Query, Reply
-from tiltlab.lm.scorer import Scorer
+from tiltlab.lm.scorer import Scorer, in_parts
 from tiltlab.lm.tree import Batch, Memory, fed_to, grow, head_only_at
 from tiltlab.products import quick_products
 
@@ -52,13 +52,14 @@ class LocalSampler:
         self, prompts: Sequence[Tokens], *, max_tokens: int, first: int = 0, **options: Any
     ) -> list[Sample]:
         """As `sample` does, in batches that fit."""
-        size = max(1, self.room // (max(map(len, prompts), default=0) + max_tokens))
-        options |= {"max_tokens": max_tokens, "stops": self.stops}
-        drawn: list[Sample] = []
-        for at in range(0, len(prompts), size):
+
+        def drawn(part: Sequence[Tokens], at: int) -> list[Sample]:
             self.on_progress(at, len(prompts))
-            drawn += sample(self.model, prompts[at : at + size], first=first + at, **options)
-        return drawn
+            return sample(
+                self.model, part, max_tokens=max_tokens, stops=self.stops, first=first + at, **options
+            )
+
+        return in_parts(drawn, prompts, self.room // (max(map(len, prompts), default=0) + max_tokens))
 
     def replies(self, queries: Sequence[Query], concurrency: int = 1) -> list[Reply]:
         renderer, replies = self.renderer, {}

@@ -1,6 +1,7 @@
 """The scoring engine: log-probabilities and chosen hidden states from one pass over a prefix tree."""
 
-from collections.abc import Callable, Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from tiltlab.lm.loading import context_length, decoder_blocks, load_model, load_
 from tiltlab.lm.renderer import Renderer, Template, Tokens
 from tiltlab.lm.tree import Batch, Memory, batches, grow, head_only_at
 from tiltlab.products import quick_products
+from tiltlab.wording import counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +82,7 @@ class Scorer:
         batch_tokens: int | None = None,
     ) -> Scorer:
         """From a folder or a Hub `id[@revision]`, spread over the visible GPUs if there are any."""
-        model = load_model(name, dtype=dtype, device_map="auto" if torch.cuda.is_available() else None)
-        return cls(model, load_renderer(name, template), batch_tokens)
+        return cls(load_to_read(name, dtype=dtype), load_renderer(name, template), batch_tokens)
 
     def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
         """log P(continuation | context) for each pair of raw texts.
@@ -195,6 +196,34 @@ class Scorer:
             logits = self.model(**inputs).logits[0].float()
             return torch.log_softmax(logits, -1, out=logits), states
         return torch.empty(0, 1), states
+
+
+def load_to_read(name: str | Path, *kind: Any, **options: Any) -> PreTrainedModel:
+    """Spread over the visible GPUs, if there are any. It is refused if they do not hold it whole."""
+    if not torch.cuda.is_available():
+        return load_model(name, *kind, device_map=None, **options).eval()
+    gc.collect()  # The hooks of a spread model are cycles, so the last one still takes its room.
+    torch.cuda.empty_cache()
+    model = load_model(name, *kind, device_map="auto", **options)
+    if any(not weight.is_cuda for weight in model.parameters()):
+        raise InputError(
+            f"{name} does not fit in what is free on {counted(torch.cuda.device_count(), 'GPU')}. "
+            "Raise `resources.gpus_per_measurement`."
+        )
+    return model.eval()
+
+
+def in_parts[R, T](work: Callable[[Sequence[R], int], Iterable[T]], rows: Sequence[R], size: int) -> list[T]:
+    """`work(part, its first row's index)` gives a result for each row. A part that does not fit is halved."""
+    results: list[T] = []
+    while (done := len(results)) < len(rows):
+        part = rows[done : done + max(1, size)]
+        try:
+            results += list(work(part, done))
+        except torch.OutOfMemoryError:
+            if not (size := len(part) // 2):
+                raise
+    return results
 
 
 def _cut(values: np.ndarray, like: list[np.ndarray]) -> list[np.ndarray]:

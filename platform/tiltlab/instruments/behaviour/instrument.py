@@ -190,20 +190,22 @@ class Behaviour(Instrument):
         import torch
 
         from tiltlab.lm.episodes import answer_logprobs
-        from tiltlab.lm.scorer import Scorer
+        from tiltlab.lm.scorer import Scorer, in_parts
+        from tiltlab.products import quick_products
 
         other = Scorer.from_pretrained(reference)
         if other.renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
             return None
         episodes = [(group["prompt"], answer.tokens) for group in groups for answer in group["drawn"]]
-        size = max(1, other.batch_tokens // max(len(answer) for _, answer in episodes))
-        with torch.inference_mode():
-            theirs = [
-                answer_logprobs(other.model, episodes[start : start + size], self.temperature).sum(-1).cpu()
-                for start in range(0, len(episodes), size)
-            ]
+        size = other.batch_tokens // max(len(answer) for _, answer in episodes)
+        with torch.inference_mode(), quick_products():
+            theirs = in_parts(
+                lambda part, _: answer_logprobs(other.model, part, self.temperature).sum(-1).tolist(),
+                episodes,
+                size,
+            )
         ours = [sum(answer.logprobs) for group in groups for answer in group["drawn"]]
-        return np.array(ours) - torch.cat(theirs).numpy()
+        return np.array(ours) - theirs
 
 
 def repetition(tokens: Sequence[int]) -> float:

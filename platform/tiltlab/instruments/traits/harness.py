@@ -96,10 +96,12 @@ class ScorerLM(LM):
         """Whether each continuation is what the model would write."""
         import torch
 
+        from tiltlab.products import quick_products
+
         model, found = self.scorer.model, []
         moved = [(context.rstrip(), context.removeprefix(context.rstrip()) + rest) for context, rest in pairs]
         for context, rest in self.scorer.renderer.split(moved):
-            with torch.inference_mode():
+            with torch.inference_mode(), quick_products():
                 logits = model(torch.tensor([context + rest[:-1]], device=model.device)).logits
             found.append(tuple(logits[0, len(context) - 1 :].argmax(-1).tolist()) == rest)
         return found
