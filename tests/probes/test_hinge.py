@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import LinearConstraint, minimize
 from sklearn.svm import SVC
+from threadpoolctl import ThreadpoolController
 
+from tiltlab.probes import hinge
 from tiltlab.probes.hinge import HingeSolver
 
 
@@ -13,8 +15,10 @@ def objective(rows, w, b, up, down, margins):
     return w @ w / 2 + up @ np.maximum(0, margins - scores) + down @ np.maximum(0, 1 + scores)
 
 
+@pytest.mark.parametrize("block", [hinge.BLOCK_BYTES, 2**13])
 @pytest.mark.parametrize("shape", [(200, 10), (40, 120)])
-def test_each_problem_of_a_batch_equals_libsvm(shape):
+def test_each_problem_of_a_batch_equals_libsvm(shape, block, monkeypatch):
+    monkeypatch.setattr(hinge, "BLOCK_BYTES", block)
     generator = np.random.default_rng(0)
     rows = generator.normal(size=shape) + 3
     positive = rows[:, 0] + generator.normal(size=len(rows)) > 3.4
@@ -43,3 +47,15 @@ def test_rows_pulled_both_ways_with_any_margin_reach_the_optimum(seed):
     )
     (w,), (b,) = HingeSolver(rows).solve(up[None], down[None], margins, 1e-5)
     assert objective(rows, w, b, up, down, margins) == pytest.approx(best.fun, abs=1e-3)
+
+
+def test_it_iterates_on_one_thread_and_leaves_the_callers_as_they_were(monkeypatch):
+    blas, seen, stock = ThreadpoolController().select(user_api="blas"), set(), hinge._product
+
+    def threads():
+        return {library["num_threads"] for library in blas.info()}
+
+    monkeypatch.setattr(hinge, "_product", lambda *given: seen.update(threads()) or stock(*given))
+    with blas.limit(limits=2):
+        HingeSolver(np.eye(4)).solve(np.eye(4)[:1], 1 - np.eye(4)[:1], 1, 1e-2)
+        assert (seen, threads()) == ({1}, {2})

@@ -9,10 +9,12 @@ division, so an iteration costs two matrix products, which all the problems shar
 """
 
 import warnings
+from math import ceil
 
 import numpy as np
 from scipy.linalg import eigh, qr
 from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import ThreadpoolController
 
 RELAXATION = 1.9
 CHECK_EVERY = 20
@@ -21,11 +23,17 @@ MIN_SPREAD = 1e-2
 """Residuals are judged against the spread of the scores, or against this where the best w is nearly 0."""
 RESOLUTION = 1e-6
 """Scores are near ±1, where single precision cannot bring a residual much below this."""
+BLOCK_BYTES = 2**22
+ARRAYS = 10
+"""About how many of (problems, rows) an iteration goes through."""
+# BLAS's threads spin as they wait for one another. On a busy machine, two took 13 times as long as one.
+_on_one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
 
 
 class HingeSolver:
     """Factorises `rows` (n, d) once."""
 
+    @_on_one_thread
     def __init__(self, rows: np.ndarray) -> None:
         self._mean = rows.mean(axis=0, dtype=float).astype(np.float32)
         centred, span = (rows - self._mean).astype(np.float32, copy=False), None
@@ -37,6 +45,7 @@ class HingeSolver:
         self._rows = centred @ basis
         self._basis = basis if span is None else span @ basis
 
+    @_on_one_thread
     def solve(
         self, up: np.ndarray, down: np.ndarray, margins: np.ndarray | float, tolerance: float
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -76,20 +85,30 @@ class HingeSolver:
         duals: np.ndarray,
         penalty: np.ndarray,
     ) -> tuple[np.ndarray, ...]:
-        """A run of iterations: w, b and their scores, then the clipped scores and the duals."""
+        """A run of iterations: w, b and their scores, then the clipped scores and the duals.
+
+        It goes over the rows a block at a time, doing all it has to while the block is in the processor's cache.
+        """
         lift, drop, ridge = up / penalty, down / penalty, self._spectrum + 1 / penalty
-        ceiling, floor = margins + drop, -1 - lift
         pull = duals / penalty
-        point = scores - pull
+        count = ceil((self._rows.nbytes + ARRAYS * up.nbytes) / BLOCK_BYTES)
+        columns = self._rows.T, lift, drop, margins + drop, -1 - lift, scores - pull, scores.copy()
+        blocks = list(zip(*(np.array_split(array, count, axis=1) for array in columns), strict=True))
+        moment, total = _product(scores + pull, self._rows), (scores + pull).sum(axis=1)
         for _ in range(CHECK_EVERY):
-            target = scores + pull
-            w, b = _product(target, self._rows) / ridge, target.mean(axis=1)
-            fitted = _product(w, self._rows.T) + b[:, None]
-            point += RELAXATION * (fitted - scores)
-            pull = np.minimum(np.maximum(ceiling - point, 0), lift)
-            pull -= np.minimum(np.maximum(point - floor, 0), drop)
-            scores = point + pull
-        return w, b, fitted, scores, pull * penalty
+            w, b = moment / ridge, total / up.shape[1]
+            moment, total, results = np.zeros_like(w), np.zeros_like(b), []
+            for rows, most, least, ceiling, floor, point, clipped in blocks:
+                fitted = _product(w, rows) + b[:, None]
+                point += RELAXATION * (fitted - clipped)
+                pull = np.minimum(np.maximum(ceiling - point, 0), most)
+                pull -= np.minimum(np.maximum(point - floor, 0), least)
+                target = np.add(point, pull, out=clipped) + pull
+                moment += _product(target, rows.T)
+                total += target.sum(axis=1)
+                results.append((fitted, pull))
+        fitted, pull = map(np.hstack, zip(*results, strict=True))
+        return w, b, fitted, columns[-1], pull * penalty
 
 
 def _product(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
