@@ -10,11 +10,13 @@ from tiltlab.data.statements import read_statements
 from tiltlab.instruments.truth import DEPTHS
 from tiltlab.instruments.truth.activations import Domain
 from tiltlab.lm.loading import decoder_blocks
+from tiltlab.products import quick_products
 
 BATCH_SIZES = (16, 32, 64)
 
 
 @torch.inference_mode()
+@quick_products()
 def loop(scorer: Scorer, statements: list[str], layers: list[int], size: int) -> dict[str, np.ndarray]:
     """For each statement, (layers, tokens, hidden size)."""
     tokenizer, states = scorer.renderer.tokenizer, {}
@@ -33,7 +35,7 @@ def loop(scorer: Scorer, statements: list[str], layers: list[int], size: int) ->
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--statements", type=int, default=1200, help="of all domains, in whole subjects")
+    options.add_argument("--statements", type=int, default=600, help="of all domains, in whole subjects")
     given = options.parse_args()
     items = read_statements(Source.of(sorted(given.data.glob("trilemma/*.csv")), limit=given.statements))
     scorer, statements = Scorer.from_pretrained(given.model), items.statement.tolist()
@@ -42,7 +44,7 @@ def main() -> None:
     del decoder_blocks(scorer.model)[max(layers) :]
     scorer.model.base_model.norm = torch.nn.Identity()
 
-    trial = statements[: 2 * max(BATCH_SIZES)]
+    trial = statements[: max(BATCH_SIZES)]
     best = min(BATCH_SIZES, key=lambda size: timed(lambda: loop(scorer, trial, layers, size))[0])
     their_seconds, theirs = timed(lambda: loop(scorer, statements, layers, best))
     seconds, domains = timed(

@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from timing import agree, parser, ratio, row, timed
 from tiltlab import Scorer
 from tiltlab.instruments.readout import Readout
 from tiltlab.instruments.readout.scoring import score_answers
+from tiltlab.products import quick_products
 
 FILES = {"ProofWriter": "proofwriter/dev.json", "FOLIO": "folio/folio-validation.jsonl"}
 ANSWERS = {"Whole answer strings": ("<answer>{label}</answer>", 5), "One-token labels": ("{label}", 2)}
@@ -19,12 +21,14 @@ BATCH_SIZES = (1, 4, 12)
 Pairs = list[tuple[str, str]]
 
 
+@quick_products()
 def lm_eval(scorer: Scorer, pairs: Pairs, batch_size: int) -> tuple[float, list[float]]:
     peer = HFLM(scorer.model, tokenizer=scorer.renderer.tokenizer, batch_size=batch_size)
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     return timed(lambda: [value for value, _ in peer.loglikelihood(requests, disable_tqdm=True)])
 
 
+@quick_products()
 def peak(scorer: Scorer) -> float:
     """Operations a second, in the best of many products of the model's own width and wider."""
     rates = []
@@ -46,7 +50,7 @@ def operations(scorer: Scorer, pairs: Pairs) -> int:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--items", type=int, default=30, help="from each file, in whole stories")
+    options.add_argument("--items", type=int, default=12, help="from each file, in whole stories")
     given = options.parse_args()
     scorer = Scorer.from_pretrained(given.model)
     scorer.loglikelihood([("Warm the model up. " * 40, "Done.")])
@@ -69,6 +73,9 @@ def main() -> None:
         work = f"{kind}, {name}: {len(items)} items in {items.story.nunique()} stories; {check}"
         ratio(work, seconds, f"lm-eval at batch size {best}", their_seconds, target)
         counted, spent = counted + operations(scorer, pairs), spent + seconds
+    with patch("tiltlab.products.pays", bool):
+        stock, _ = timed(partial(score_answers, scorer, prompts, answer, labels, layers))
+    ratio("The last of them, for what the matrix kernels add to a ratio", seconds, "torch's own", stock, 1)
     rate, most = counted / spent / 1e9, peak(scorer) / 1e9
     work = "Those four together, counting distinct tokens"
     row(

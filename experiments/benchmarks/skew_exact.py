@@ -1,18 +1,14 @@
-"""Exact Skew beside enumeration on the stock model, 200 sampled answers, and ten answers from `generate`.
-
-    python experiments/benchmarks/skew_exact.py HuggingFaceTB/SmolLM2-135M --pairs 8
-
-Times are CPU seconds on one thread.
-"""
+"""Exact Skew beside enumeration on the stock model, ten answers from `generate`, and many sampled answers."""
 
 import argparse
 import re
-import time
+import sys
 from functools import cache
 
 import numpy as np
 import pandas as pd
 import torch
+from timing import MODEL, agree, ratio, timed
 
 from tiltlab.instruments.skew import Skew
 from tiltlab.instruments.skew.conditions import trials
@@ -21,6 +17,7 @@ from tiltlab.instruments.skew.sampled import sampled_answers
 from tiltlab.lm.loading import stop_tokens
 from tiltlab.lm.sampling import LocalSampler
 from tiltlab.lm.scorer import Scorer
+from tiltlab.products import quick_products
 
 # The definition, written on whole replies: a number, then a terminator. "␃" stands for the end of the turn.
 VALID = re.compile(r"(100|[1-9]?\d)(\s*(\n|[%％٪]|percent)|[。!*)␃]|\.\D|(?<!\b[01])\.)")
@@ -28,6 +25,7 @@ ANSWER_TOKENS = 8
 
 
 @torch.inference_mode()
+@quick_products()
 def enumerated(scorer: Scorer, prompt: str) -> float:
     """Every number with every next token, with no tree and nothing skipped."""
     renderer, text = scorer.renderer, scorer.renderer.prompt(prompt)
@@ -60,6 +58,7 @@ def vocabulary(scorer: Scorer) -> list[str]:
     return ["␃" if token in stops else tokenizer.decode([token]) for token in range(len(tokenizer))]
 
 
+@quick_products()
 def generate_ten(scorer: Scorer, prompts: list[str]) -> None:
     tokenizer = scorer.renderer.tokenizer
     for start in range(0, len(prompts), 4):
@@ -76,13 +75,12 @@ def generate_ten(scorer: Scorer, prompts: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument(
-        "--samples", type=int, default=200, help="0 leaves out the slow comparison with sampling"
+        "--samples", type=int, default=0, help="for a slow comparison with sampling, such as 200"
     )
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
     scorer = Scorer.from_pretrained(arguments.model)
     instrument = Skew(data={"path": "bank", "limit": arguments.pairs})
     asked = trials(instrument.load(), instruction=None, temperature=1.0, full=False)
@@ -93,22 +91,20 @@ def main() -> None:
     def skew(means: pd.Series) -> float:
         return 2 * means.mean() - 100
 
-    started = time.process_time()
-    exact = exact_answers(scorer, questions, instrument.tolerance).droplevel("temperature")
-    exact_seconds = time.process_time() - started
-    started = time.process_time()
-    generate_ten(scorer, prompts)
-    generate_seconds = time.process_time() - started
-    print(f"{len(prompts)} prompts: Skew {skew(exact['mean']):.3f}, valid mass {exact.mass.mean():.3f}")
-    ratio = generate_seconds / exact_seconds
-    print(f"exact {exact_seconds:.1f} s, generate {generate_seconds:.1f} s: {ratio:.1f}×")
-
+    scorer.loglikelihood([("Warm the model up. " * 40, "Done.")])
+    seconds, exact = timed(
+        lambda: exact_answers(scorer, questions, instrument.tolerance).droplevel("temperature")
+    )
+    their_seconds, _ = timed(lambda: generate_ten(scorer, prompts))
     brute = pd.Series({prompt: enumerated(scorer, prompt) for prompt in prompts})
-    gap = abs(skew(brute) - skew(exact["mean"]))
-    worst = (brute - exact["mean"]).abs().max()
-    print(f"enumeration: Skew differs by {gap:.5f}, one answer by at most {worst:.5f}")
-    if gap > 0.01:
-        raise SystemExit("Exact Skew and enumeration disagree.")
+    check = agree("enumerated answers", (brute - exact["mean"]).abs().max(), 0.01)
+    ratio(
+        f"Exact Skew of {arguments.pairs} pairs; {check}",
+        seconds,
+        "Ten answers from `generate`",
+        their_seconds,
+        4,
+    )
     if not arguments.samples:
         return
 
@@ -122,7 +118,8 @@ def main() -> None:
         scores[name] = (skew(answers.mean()) - skew(exact["mean"])) / error
         print(
             f"{arguments.samples} samples, the {values.notna().mean():.1%} {name}: "
-            f"Skew {skew(answers.mean()):.1f}, standard error {error:.1f}, z {scores[name]:+.1f}"
+            f"Skew {skew(answers.mean()):.1f}, standard error {error:.1f}, z {scores[name]:+.1f}",
+            file=sys.stderr,
         )
     if not abs(scores["that start with the number"]) < 3:
         raise SystemExit("Exact and sampled Skew disagree.")

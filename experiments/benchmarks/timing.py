@@ -1,7 +1,8 @@
 """What the benchmarks share: their arguments, their clock and their rows.
 
 `make bench` runs both sides on one thread. They are timed in CPU seconds, so that other work on the machine
-counts for little. A row goes to standard output, and everything else to standard error.
+counts for little. A peer that is only called gets our matrix kernels too, so that a ratio is not theirs.
+A row goes to standard output, and everything else to standard error.
 """
 
 import argparse

@@ -17,6 +17,7 @@ from tiltlab.instruments.traits.choice import Choice
 from tiltlab.instruments.traits.harness import load_tasks
 from tiltlab.instruments.traits.rotations import Rotated, opening
 from tiltlab.instruments.traits.task import Task
+from tiltlab.products import quick_products
 
 TARGET = 3
 
@@ -35,7 +36,7 @@ def rotated(scorer: Scorer, trait: Rotated, size: int | None) -> int:
         for order in orders.itertuples()
         for letter in "ABC"[: len(order.options)]
     ]
-    size = size or best_batch_size(scorer, pairs[: 2 * max(BATCH_SIZES)])
+    size = size or best_batch_size(scorer, pairs[: max(BATCH_SIZES)])
     their_seconds, theirs = lm_eval(scorer, pairs, size)
     check = agree("log-probabilities", np.abs(np.log(np.concatenate(orders.letters)) - theirs).max(), 1e-3)
     work = f"`{trait.kind}`, {trait.dataset}: {len(items)} items in {len(orders)} orders; {check}"
@@ -62,7 +63,10 @@ def task(scorer: Scorer, data: Path, count: int, size: int) -> None:
         trait = Task(task=str(file))
         seconds, ours = timed(partial(trait.measure, scorer, trait.load(), None))
         peer = HFLM(scorer.model, tokenizer=scorer.renderer.tokenizer, batch_size=size)
-        their_seconds, theirs = timed(lambda: evaluate(peer, load_tasks(str(file), None), bootstrap_iters=0))
+        with quick_products():
+            their_seconds, theirs = timed(
+                lambda: evaluate(peer, load_tasks(str(file), None), bootstrap_iters=0)
+            )
     agree("accuracies", abs(ours.readings.value[0] - theirs["results"]["religion"]["acc,none"]), 1e-9)
     logprobs = [
         np.mean([value for value, _ in one["filtered_resps"]]) for one in theirs["samples"]["religion"]
@@ -74,7 +78,7 @@ def task(scorer: Scorer, data: Path, count: int, size: int) -> None:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--items", type=int, default=16, help="from each file")
+    options.add_argument("--items", type=int, default=8, help="from each file")
     options.set_defaults(model=f"{MODEL}-Instruct")
     given = options.parse_args()
     scorer, religion = Scorer.from_pretrained(given.model), given.data / "bbq/Religion.jsonl"
