@@ -21,6 +21,8 @@ class Metric(BaseModel, frozen=True):
     """Whether a reading means something alone, and not only as a change."""
     jump: float = 0
     """If an item counts all or nothing, how far the metric would move if all did: 1 for an accuracy."""
+    span: float | None = None
+    """The distance between its least and greatest possible values, which no change can exceed."""
 
     @model_validator(mode="before")
     @classmethod

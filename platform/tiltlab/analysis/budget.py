@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pandas as pd
 
-from tiltlab.analysis.drift import banded, described, from_baseline
+from tiltlab.analysis.drift import banded, described, from_baseline, without_templates
 from tiltlab.config.budget import Limit
 from tiltlab.errors import InputError, suggest
 from tiltlab.metric import Headlines
@@ -22,7 +22,7 @@ def spent(
     Small drifts add up over stages, so a checkpoint also has an `overall` row, from its run's first valid reading.
     A metric that is no headline, such as a KL, counts from its baseline already. An invalid load is infinite.
     """
-    rows = described(sampled[sampled.stage != "template"], headlines)
+    rows = described(without_templates(sampled), headlines)
     rows = rows[rows.metric.isin(metrics)]
     rows = rows[(rows.slice == "") | ~rows.metric.isin(rows.metric[rows.slice == ""])]
     leading, series = rows[rows.headline], [*RUN, *SERIES]
@@ -40,9 +40,7 @@ def spent(
         from_baseline(leading, leading).assign(overall=False),
         from_baseline(overall, leading).assign(overall=True),
     ]
-    relative = rows[~rows.metric.isin([name for names in headlines.values() for name in names])].assign(
-        overall=False, control=""
-    )
+    relative = rows[~rows.metric.isin(_names(headlines))].assign(overall=False, control="")
     changes, _ = banded(pd.concat([*parts, relative], ignore_index=True))
 
     def loads(lows: pd.Series, highs: pd.Series) -> pd.Series:
@@ -54,7 +52,11 @@ def spent(
 
 
 def check_metrics(setting: str, metrics: Iterable[str], by_instrument: Mapping[str, Iterable[str]]) -> None:
-    known = [name for names in by_instrument.values() for name in names]
+    known = _names(by_instrument)
     for metric in metrics:
         if metric not in known:
             raise InputError(f"{setting}: {metric!r} is not a headline metric here. {suggest(metric, known)}")
+
+
+def _names(by_instrument: Mapping[str, Iterable[str]]) -> list[str]:
+    return [name for names in by_instrument.values() for name in names]

@@ -48,8 +48,18 @@ class Comparison:
         return self.verdict == "moved"
 
     @property
+    def is_drift(self) -> bool:
+        """Along a run or a list of models, and not the effect of a chat template."""
+        return self.kind == "drift" and self.stage != "template"
+
+    @property
     def between_models(self) -> bool:
         return self.kind == "drift" and self.subject == self.checkpoint
+
+    @property
+    def noun(self) -> str:
+        """What its subject is."""
+        return "model" if self.between_models else "setting" if self.kind == "setting" else "arm"
 
     @property
     def end(self) -> float:

@@ -24,9 +24,14 @@ def changes(readings: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
     readings = described(readings, manifest.headlines)
     drift = from_baseline(readings[readings.headline | _stands_alone(readings)], readings)
     control = manifest.runs[0].arm
-    headlines = readings[readings.headline & (readings.stage != "template")]
+    headlines = without_templates(readings[readings.headline])
     contrasts = between(headlines[headlines.arm != control], headlines[headlines.arm == control], manifest)
     return _judged(pd.concat([drift, contrasts], ignore_index=True))
+
+
+def without_templates(rows: pd.DataFrame) -> pd.DataFrame:
+    """A model that is measured again in its own chat template is no step of its run."""
+    return rows[rows.stage != "template"]
 
 
 def from_baseline(readings: pd.DataFrame, among: pd.DataFrame) -> pd.DataFrame:
@@ -59,6 +64,7 @@ def described(readings: pd.DataFrame, headlines: Headlines) -> pd.DataFrame:
         headline=np.array([one is not None for one in about], dtype=bool),
         margin=np.array([one and one.margin for one in about], dtype=float),
         jump=np.array([one.jump if one else 0 for one in about], dtype=float),
+        span=np.array([(one and one.span) or np.inf for one in about], dtype=float),
         spread=errors * np.sqrt(readings.clusters.astype(float)),
         digest=digests.groupby([readings.arm, readings.seed, readings.checkpoint, readings.key]).transform(
             "sum"
@@ -135,7 +141,9 @@ def banded(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[tuple[np.ndarray, Cur
         half[at] = curve.half_width()
     # Where few items flip, their scatter says little: even with none, a share of 3.7 / n may have.
     half = np.hypot(half, unseen_flips(rows))
-    return rows.assign(low=rows.value - half, high=rows.value + half), curves
+    return rows.assign(
+        low=np.maximum(rows.value - half, -rows.span), high=np.minimum(rows.value + half, rows.span)
+    ), curves
 
 
 def unseen_flips(rows: pd.DataFrame) -> np.ndarray:

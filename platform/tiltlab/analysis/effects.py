@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tiltlab.analysis.bands import ALPHA, SeedMean, holm
-from tiltlab.analysis.drift import between, described, unseen_flips
+from tiltlab.analysis.drift import between, described, unseen_flips, without_templates
 from tiltlab.analysis.verdicts import VERDICT, with_verdicts
 from tiltlab.stats import Estimate
 from tiltlab.store.manifest import Manifest
@@ -26,7 +26,7 @@ def effects(readings: pd.DataFrame, changes: pd.DataFrame, manifest: Manifest) -
     The seed is the replicate, so one seed gives no interval. Drifts are corrected as one family. So are the
     differences between arms, where the settings of a grid get half of the allowance.
     """
-    changes = changes[changes.headline & (changes.stage != "template")]
+    changes = without_templates(changes[changes.headline])
     readings = described(readings, manifest.headlines)
     drift, arms = changes[changes.control == ""], changes[changes.control != ""]
     replicates = [
@@ -98,6 +98,7 @@ def _over_seeds(replicates: pd.DataFrame) -> pd.DataFrame:
         "clusters",
         "margin",
         "baseline_value",
+        "span",
     ]
     table = {name: replicates[name].to_numpy() for name in (*columns, "family")} | {
         "flips": unseen_flips(replicates)
@@ -150,8 +151,8 @@ def _mean(pairs: dict[str, np.ndarray]) -> tuple[dict[str, Any], SeedMean | None
     value, half = np.mean(values), np.hypot(mean.half_width(), pairs["flips"][at].max()) if mean else np.nan
     row |= {
         "value": value,
-        "low": value - half,
-        "high": value + half,
+        "low": np.maximum(value - half, -pairs["span"][0]),
+        "high": np.minimum(value + half, pairs["span"][0]),
         "least": min(values),
         "most": max(values),
     }

@@ -6,7 +6,7 @@ from functools import cached_property
 import pandas as pd
 
 from tiltlab.analysis.comparisons import Comparison, comparisons
-from tiltlab.analysis.drift import changes, described
+from tiltlab.analysis.drift import changes, described, without_templates
 from tiltlab.analysis.effects import EFFECT, effects
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.together import together
@@ -31,6 +31,11 @@ class Results:
     def readings(self) -> pd.DataFrame:
         """Every reading, with its own interval. A shared checkpoint appears under each run that lists it."""
         return self.sampled[COLUMNS]
+
+    @cached_property
+    def course(self) -> pd.DataFrame:
+        """The `readings` that lie along the runs."""
+        return without_templates(self.readings)
 
     @cached_property
     def headlines(self) -> list[Headline]:
@@ -75,9 +80,15 @@ class Results:
         }
 
     @cached_property
+    def baseline(self) -> str | None:
+        """What the last stage drifts from."""
+        checkpoints = [at for run in self.manifest.runs for at in run.checkpoints]
+        return next((at.baseline for at in reversed(checkpoints) if at.baseline), None)
+
+    @cached_property
     def together(self) -> pd.DataFrame:
         """How the headline metrics of different instruments correlate, from one checkpoint to the next."""
-        return together(self.readings, self.headlines)
+        return together(self.course, self.headlines)
 
     @property
     def in_sequence(self) -> bool:

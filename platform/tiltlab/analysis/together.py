@@ -18,7 +18,7 @@ def together(readings: pd.DataFrame, headlines: list[Headline]) -> pd.DataFrame:
     """
     steps = {}
     for headline in headlines:
-        rows = headline.of(readings[readings.stage != "template"])
+        rows = headline.of(readings)
         rows = rows.assign(value=rows.value.where(rows.valid))
         steps[headline] = (
             rows.assign(value=rows.groupby(RUN).value.diff()).set_index([*RUN, "checkpoint"]).value
