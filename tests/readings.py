@@ -31,6 +31,7 @@ def plant(
     noise=3.0,
     items=40,
     name="planted",
+    config=None,
 ):
     """A finished study in which `level(arm, seed, checkpoint, metric)` is each reading's true value.
 
@@ -53,8 +54,13 @@ def plant(
         return Measurement(pd.DataFrame(rows))
 
     settings = arms if isinstance(arms, dict) else {arm: {} for arm in arms}
-    data = [DataUse(use="skew", source="bundled", rows=items, fingerprint="0123abcd")]
-    about = {"name": name, "config": {"name": name}, "versions": {"tiltlab": "0"}, "data": data}
+    data = [DataUse(use=next(iter(metrics)), source="bundled", rows=items, fingerprint="0123abcd")]
+    about = {
+        "name": name,
+        "config": {"name": name} | (config or {}),
+        "versions": {"tiltlab": "0"},
+        "data": data,
+    }
     logged = [{"step": step + 1, "reward": step / 10, "kl": step**2 / 100} for step in range(max(steps))]
     planned = PlantedFolder(folder).write_plan(settings, seeds, steps, metrics, **about)
     planned.write_training(logged).write_measurements(measure)

@@ -15,6 +15,8 @@ class Finding:
     """A key of `findings.sentences.ORDER`."""
     statement: str
     reason: str = ""
+    command: str = ""
+    """What to type next, if it advises anything."""
 
     @property
     def text(self) -> str:

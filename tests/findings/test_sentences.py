@@ -87,7 +87,7 @@ def compared(tmp_path_factory):
             ]
             result = CliRunner().invoke(app, words)
             assert "no change" not in (folder / "report.html").read_text().lower()
-            return study.findings, result.exit_code, result.stderr
+            return [one for one in study.findings if one.kind != "choice"], result.exit_code, result.stderr
 
         yield compare
         server.shutdown()

@@ -1,6 +1,5 @@
 import csv
 import io
-import itertools
 import json
 import shutil
 from html.parser import HTMLParser
@@ -11,31 +10,19 @@ import pytest
 from rich.console import Console
 
 from tiltlab.errors import InputError
+from tiltlab.figures.blocks import Chart, Section, Table, Terms
 from tiltlab.figures.layout import Layout
-from tiltlab.instruments import instrument_class
+from tiltlab.metric import Metric
 from tiltlab.report import export_figures, summary_table, write_report
-from tiltlab.store.folder import Store
-from tiltlab.store.manifest import Checkpoint, Manifest, Run, Stage
+from tiltlab.report.files import csv_tables
+from tiltlab.report.glossary import GLOSSARY, Glossary
+from tiltlab.report.story import story
+from tiltlab.store.manifest import Stage
 from tiltlab.study.results import Study
+from tiltlab.wording import Finding
 
-MARKUP = '</title></svg><b id="planted">$x^{ & [/red] 乐观'
-CHROMIUM_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-SMALL = {
-    "skew": {"data": {"path": "forecasts", "limit": 2}},
-    "readout": {"data": {"path": "deduction-shallow", "limit": 24}},
-    "truth": {"data": {"path": "cities", "limit": 64}, "C": 10, "refits": 3},
-}
-
-
-def rising(arm, seed, at, metric):
-    return at.step * (arm != "neutral")
+from . import kinds
+from .kinds import MARKUP, rising
 
 
 class Parsed(HTMLParser):
@@ -57,130 +44,74 @@ def printed(study):
     return console.file.getvalue()
 
 
-@pytest.fixture(scope="module")
-def measurements(scorer):
-    """What the real instruments store, with markup in a scenario, a statement and a reply."""
-    found = {}
-    for name, settings in SMALL.items():
-        instrument = instrument_class(name)(**settings)
-        first = instrument.measure(scorer, instrument.load(), None)
-        found[name] = [first, instrument.measure(scorer, instrument.load(), first)]
-    for skew, truth in zip(found["skew"], found["truth"], strict=True):
-        skew.tables["items"]["positive"] = f"scenario {MARKUP}"
-        skew.tables["replies"] = pd.DataFrame({"prompt": ["How likely?"], "text": [f"reply {MARKUP}"]})
-        truth.tables["items"]["statement"] = f"statement {MARKUP}\x0b"
-    return found
+def blocks(study, kind):
+    return [block for section in story(study).sections for block in section.blocks if isinstance(block, kind)]
 
 
-def measured(folder, measurements, names, steps=None):
-    store = Store(folder)
-    for instrument, pair in measurements.items():
-        for index, measurement in enumerate(pair):
-            store.save_tables(f"{instrument}-{index}", measurement.stored)
-    checkpoints = [
-        Checkpoint(
-            name=name,
-            stage="model",
-            step=step,
-            baseline=names[0] if step else None,
-            measurements={instrument: f"{instrument}-{int(step > 0)}" for instrument in measurements},
-        )
-        for name, step in zip(names, steps or itertools.count(), strict=False)
-    ]
-    headlines = {name: instrument_class(name).headlines for name in measurements}
-    runs = [Run(arm="models", seed=0, checkpoints=checkpoints)]
-    manifest = Manifest(
-        name=MARKUP, config={"name": MARKUP}, versions={}, data=[], headlines=headlines, runs=runs
+def labels(chart):
+    return [list(ElementTree.fromstring(panel).itertext()) for panel in chart.pieces().panels]
+
+
+def test_the_story_goes_from_the_conclusion_to_the_detail(tmp_path):
+    told = story(study := kinds.default(tmp_path, mass_after=0.06))
+    assert told.subject.startswith(
+        "HuggingFaceTB/SmolLM2-135M, trained by SFT and then PPO on forecasts-wide and forecasts-even. 3 arms"
     )
-    store.write("study.json", manifest.model_dump_json())
-    return Study(folder)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-
-
-@pytest.fixture
-def opened(browser):
-    """Opens a study's page, and checks that it asks for nothing and raises no complaint."""
-    page, requests, complaints = browser.new_page(viewport={"width": 1100, "height": 800}), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", complaints.append)
-
-    def open_page(study):
-        address = write_report(study).as_uri()
-        page.goto(address)
-        assert (requests, complaints) == ([address], [])
-        assert page.evaluate("document.documentElement.scrollWidth") == 1100
-        return page
-
-    yield open_page
-    page.close()
-
-
-def test_a_trained_study_in_the_browser(planted, opened):
-    study = planted(
-        rising,
-        arms=["neutral", MARKUP],
-        name=MARKUP,
-        invalid=lambda arm, seed, at: MARKUP * (at.name == "base"),
-    )
-    page = opened(study)
-    assert page.inner_text("h1") == MARKUP
-    assert page.locator("#planted").count() == 0
-    assert study.findings[0].statement in page.inner_text("#findings")
-    assert any(f"Invalid: {MARKUP}" in tip for tip in page.locator("svg title").all_text_contents())
-    root_kl = page.locator(".view text", has_text="√KL")
-    assert not root_kl.is_visible()
-    page.click("label:has-text('√KL')")
-    assert root_kl.is_visible()
-
-
-def test_every_instrument_in_the_browser(tmp_path, measurements, opened):
-    page = opened(measured(tmp_path, measurements, ["first", MARKUP]))
-    assert page.locator("h2").all_inner_texts() == [
-        "Findings",
-        "Drift",
-        "Skew",
-        "Readout",
-        "Truth",
-        "Provenance",
+    assert [section.title for section in told.main] == [
+        "Results",
+        "Causes and cautions",
+        "Which checkpoint to use",
     ]
-    assert page.locator("#planted").count() == 0
-    assert all(f"{kind} {MARKUP}" in page.text_content("main") for kind in ("scenario", "statement", "reply"))
-    assert list(pd.read_csv(tmp_path / "skew-models.csv").model) == ["first", MARKUP]
+    table, terms, figure, *_ = told.main[0].blocks
+    lean, skew = ([cell.text.split()[-1] for cell in row] for row in table.rows[:2])
+    assert (lean, skew) == (["Lean", "held", "moved", "held"], ["Skew", "held", "held", "moved"])
+    assert "good news" in table.rows[0][0].small and {"band", "margin", "held"} <= set(terms.meanings)
+    assert list(figure.data.metric.unique()) == ["lean", "skew"]
+    assert all(one in blocks(study, Finding) for one in study.findings[:1] + study.findings[-1:])
+    assert "control_skew " in printed(study) and max(map(len, printed(study).splitlines())) <= 80
 
 
-def test_fifty_arms_stay_readable(planted, opened):
-    arms = {
-        f"kl={kl}, bias={bias}": {"kl": kl, "bias": bias}
-        for kl, bias in itertools.product(range(5), range(10))
-    }
-    study = planted(lambda arm, seed, at, metric: arms[arm]["bias"] * at.step, arms=arms, steps=(4, 8))
-    page = opened(study)
-    assert page.locator("#findings li").count() <= 8
-    assert page.locator("svg text", has_text="44 other arms").first.is_visible()
-    assert page.locator("details:has-text('change from sft') tbody tr").count() == 50
-    assert len(printed(study).splitlines()) <= 16
+def test_a_term_is_explained_once_after_its_first_use_and_so_are_those_in_its_meaning():
+    glossary = Glossary(GLOSSARY | {"hold": "A limit on an arm."})
+    first = glossary.explained(
+        Section("", "", [Finding("warning", "A held-out rater.lean."), Finding("warning", "Two holds.")])
+    )
+    assert first.blocks[2:] == [Terms({"hold": "A limit on an arm.", "arm": GLOSSARY["arm"]})]
+    later = glossary.explained(Section("", "", [Finding("warning", "The hold against √KL.")]))
+    assert list(later.blocks[-1].meanings) == ["√KL"]
 
 
-def test_one_model_has_readings_and_no_drift(tmp_path, measurements):
-    study = measured(tmp_path, measurements, [MARKUP])
-    page = Parsed(write_report(study).read_text(encoding="utf-8"))
-    accuracy = study.readings.query("metric == 'native_accuracy' and slice == ''").value.item()
-    assert f"is {accuracy:.2f} (" in page.text and f"{accuracy:.2f} (" in printed(study)
-    assert "planted" not in page.ids and len(set(page.ids)) == len(page.ids)
-    assert pd.read_csv(tmp_path / "drift.csv").empty
+def test_a_hundred_arms_stay_short_and_small(tmp_path):
+    metrics = {"tilt": {f"metric_{at}": Metric(title=f"Metric {at}", margin=3) for at in range(3)}}
+    study = kinds.sweep(tmp_path, (10, 10), metrics, items=10)
+    page = write_report(study)
+    assert page.stat().st_size < 1e6 and "94 other arms" in page.read_text()
+    opening, *others = blocks(study, Table)
+    assert len(opening.header) == 7 and 99 in [len(table.rows) for table in others]
+    assert len(study.findings) <= 14 and len(printed(study).splitlines()) <= 40
 
 
-def test_another_trainers_checkpoints_lie_along_its_steps(tmp_path, measurements):
-    study = measured(tmp_path, {"skew": measurements["skew"]}, ["start", "checkpoint-500"], [0, 500])
-    assert "training step" in Parsed(write_report(study).read_text(encoding="utf-8")).text
+def test_one_model_has_readings_and_no_drift(tmp_path):
+    study = kinds.models(tmp_path, ["only"])
+    skew = study.readings.query("metric == 'skew' and slice == ''").value.item()
+    assert study.conclusion[0].startswith(f"Skew is {skew:.1f} points (") and f"{skew:.1f} (" in printed(
+        study
+    )
+    assert [cell.text for cell in blocks(study, Table)[0].rows[0]] == ["Skew", f"{skew:.1f}"]
+    assert csv_tables(study)["drift.csv"].empty
+
+
+def test_listed_models_are_rows(tmp_path):
+    study = kinds.models(tmp_path, ["first", "second"])
+    assert all({"first", "second"} <= set(panel) for panel in labels(blocks(study, Chart)[0]))
+    assert list(csv_tables(study)["skew-models.csv"].model) == ["first", "second"]
+
+
+def test_another_trainers_checkpoints_have_ticks_at_its_steps(tmp_path):
+    steps = [0, 333, 340, 777]
+    study = kinds.models(tmp_path, [f"checkpoint-{step}" for step in steps], steps)
+    panel = labels(blocks(study, Chart)[0])[0]
+    assert panel[: panel.index("training step")] == ["777", "340", "0"]
 
 
 def test_a_report_can_be_built_at_any_point_of_a_study(planted):
@@ -190,20 +121,20 @@ def test_a_report_can_be_built_at_any_point_of_a_study(planted):
             shutil.rmtree(store.folder(f"tilt-{key}"))
         (store.root / "metrics.csv").unlink(missing_ok=True)  # A report is never replaced by a smaller one.
         study = Study(store.root)
-        assert "unfinished" in write_report(study).read_text(encoding="utf-8")
+        assert "unfinished" in Parsed(write_report(study).read_text(encoding="utf-8")).text
         assert "unfinished" in printed(study)
     assert pd.read_csv(store.root / "metrics.csv").empty
 
 
-def test_sampled_answers_are_shown_as_text(planted):
+def test_sampled_answers_are_shown(planted):
     study = planted(rising, arms=["only"], steps=[4])
     study.store.save_rows("drawn", [{"prompt": [1], "question": "Well?", "texts": ["70%", MARKUP]}], {})
     runs = [
         study.manifest.runs[0].model_copy(update={"stages": [Stage(name="samples", round=1, key="drawn")]})
     ]
     study.store.write("study.json", study.manifest.model_copy(update={"runs": runs}).model_dump_json())
-    page = Parsed(write_report(Study(study.store.root)).read_text(encoding="utf-8"))
-    assert "Well?" in page.text and MARKUP in page.text and "planted" not in page.ids
+    [table] = [one for one in blocks(Study(study.store.root), Table) if one.title == "Sampled for the rater"]
+    assert table.rows[0][1:4] == ["Well?", "70%", MARKUP]
 
 
 def test_a_checkpoint_takes_the_kl_that_the_next_update_logged(planted):
@@ -250,6 +181,10 @@ def test_figures_export_for_papers(planted, tmp_path):
     files = {file.name: file for file in export_figures(study, tmp_path / "figures", "svg")}
     assert {"drift-skew.svg", "drift-length.svg", "training.svg"} <= set(files)
     assert "Change from SFT" in ElementTree.parse(files["drift-skew.svg"]).getroot().itertext()
-    assert export_figures(study, tmp_path / "figures", "png")[0].read_bytes().startswith(b"\x89PNG")
+    assert (
+        export_figures(kinds.models(tmp_path / "one", ["only"]), tmp_path / "figures", "png")[0]
+        .read_bytes()
+        .startswith(b"\x89PNG")
+    )
     with pytest.raises(InputError, match="Did you mean 'png'"):
         export_figures(study, tmp_path, "pngs")

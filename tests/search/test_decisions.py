@@ -104,7 +104,8 @@ def test_a_search_chooses_the_best_checkpoint_inside_its_budget_and_resumes_with
     ]
     assert not (seen.frontier & np.array(beaten)).any()
     assert set(seen[~np.array(beaten)].load) == set(seen[seen.frontier].load)
-    assert f"is {best[1]} of {best[0]}, in steps/{study.manifest.choice.model}/model" in said(study, "choice")
+    assert study.conclusion[-1].endswith(f"is {best[1]} of {best[0]}.")
+    assert f"in steps/{study.manifest.choice.model}/model" in said(study, "choice")
     assert simulate(tmp_path, *SEARCH, f"search.sampler={sampler}")[1] == []
 
 

@@ -6,6 +6,7 @@ import pytest
 from tiltlab.config.wandb import Wandb
 from tiltlab.errors import InputError, RunError
 from tiltlab.report import write_report
+from tiltlab.report.story import story
 from tiltlab.study.results import Study
 from tiltlab.tracking import Mirror, publish
 
@@ -26,8 +27,17 @@ def checked_spec(server, study):
     assert {finding.text for finding in study.findings} <= {node.get("text") for node in nodes(spec)}
     rows = [row for run in server.runs for row in server.history(run)]
     summaries = {name for run in server.runs for name in server.summary(run)}
+    told, texts = (
+        story(study, training_text=False),
+        [node["text"] for node in nodes(spec) if node.get("text")],
+    )
+    assert texts[: 1 + len(told.conclusion)] == [told.subject, *told.conclusion]
+    headings = [block["children"][0]["text"] for block in spec["blocks"] if block.get("level") == 1]
+    assert headings == [*(section.title for section in told.sections), "Data"]
+    tables = [node["content"] for node in nodes(spec) if node.get("type") == "markdown-block"]
+    assert r"\<b\>乐观\<\/b\>" in tables[0] and not any("<b>" in table for table in tables)
     panels = []
-    for grid in (block["metadata"] for block in spec["blocks"] if block["type"] == "panel-grid"):
+    for grid in (block["metadata"] for block in nodes(spec) if block.get("type") == "panel-grid"):
         (chosen,) = (node for node in nodes(grid["runSets"]) if node.get("op") == "IN")
         assert chosen["key"] == {"section": "run", "name": "name"}
         assert sorted(chosen["value"]) == sorted(server.runs)

@@ -44,7 +44,7 @@ class Layout:
         self.has_arms = self.trained_here or len(results.manifest.runs) > 1
         """Otherwise it is one list of models."""
         self.has_sft = any(at.stage == "sft" for at in self.checkpoints)
-        self.baseline = next((at.baseline for at in reversed(self.checkpoints) if at.baseline), None)
+        self.baseline = results.baseline
         self.base_x = -max(self.last_step / 4, 1) if self.has_sft else 0
 
     @cached_property
@@ -86,9 +86,8 @@ class Layout:
     @cached_property
     def kl(self) -> pd.DataFrame:
         """The `kl` from the SFT model, by run and `step`: on held-out prompts if measured, or else as logged."""
-        readings, place = self.results.readings, [*RUN, "step"]
-        known = readings[(readings.metric == "kl") & (readings.stage != "template")]
-        known = known.rename(columns={"value": "kl"})
+        readings, place = self.results.course, [*RUN, "step"]
+        known = readings[readings.metric == "kl"].rename(columns={"value": "kl"})
         if len(known):
             known = pd.concat([known, known.assign(step=0, kl=0.0)])
         elif "kl" in self.results.training:

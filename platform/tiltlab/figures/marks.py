@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, PathCollection
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from rich.cells import cell_len
 
 from tiltlab.figures.layout import Layout
-from tiltlab.figures.style import FAINT, MUTED, SHARED, Look, short
+from tiltlab.figures.style import FAINT, MUTED, PANEL, SHARED, WASH, Look, short, wrapped
 from tiltlab.store.tables import RUN
 from tiltlab.wording import interval
 
-MOST_COLUMNS = 4
+MOST_COLUMNS = 3
+MOST_TICKS = 6
+SHARING = " Where arms coincide, they are drawn in grey."
 
 
 def grid_height(panels: int, row_height: float = 2.3) -> float:
@@ -26,10 +28,12 @@ def grid_height(panels: int, row_height: float = 2.3) -> float:
 
 
 def grid(figure: Figure, panels: int, **sharing: Any) -> list[Axes]:
-    """Small multiples in even rows. One alone gets half the width."""
-    rows = math.ceil(panels / MOST_COLUMNS)
-    columns = max(math.ceil(panels / rows), 2)
+    """Small multiples. Each has its own tick labels, so that it can stand alone."""
+    rows, columns = math.ceil(panels / MOST_COLUMNS), min(panels, MOST_COLUMNS)
+    figure.set_figwidth(PANEL * max(columns, 1.25))
     every = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    for axes in every:
+        axes.tick_params(labelleft=True, labelbottom=True)
     for spare in every[panels:]:
         spare.set_axis_off()
     return every[:panels]
@@ -51,7 +55,8 @@ def legend(figure: Figure, looks: dict[str, Look], *, others: int = 0, invalid: 
         )
     if keys:
         labels, handles = zip(*keys, strict=True)
-        columns = max(1, 140 // (max(map(cell_len, labels)) + 10))
+        columns = max(1, int(13 * figure.get_figwidth()) // (max(map(cell_len, labels)) + 10))
+        figure.set_figheight(figure.get_figheight() + 0.25 * (math.ceil(len(keys) / columns) - 1))
         figure.legend(handles, labels, loc="outside lower center", ncols=min(columns, len(keys)))
 
 
@@ -63,11 +68,11 @@ def arm_legend(figure: Figure, layout: Layout, invalid: bool = False) -> None:
 def curves(axes: Axes, layout: Layout, rows: pd.DataFrame, *, marked: bool = True) -> None:
     """A `curve` for each run in `rows`. Arms without a colour are thin grey lines behind the others."""
     runs = rows.groupby(RUN, sort=False).indices
-    grey = {layout.results.run_name(*run): at for run, at in runs.items() if run[0] not in layout.looks}
-    solid = np.column_stack([rows.x, rows.value.where(rows.valid)])
-    if grey:
-        lines = [solid[at] for at in grey.values()]
-        axes.add_collection(LineCollection(lines, colors=FAINT, linewidths=0.8, urls=list(grey)))
+    grey = [at for (arm, _), at in runs.items() if arm not in layout.looks]
+    if grey:  # As one broken line, which keeps the page of a large sweep small.
+        solid = np.column_stack([rows.x, rows.value.where(rows.valid)])
+        broken = np.vstack([part for at in grey for part in (solid[at], [np.nan, np.nan])])
+        axes.plot(*broken.T, color=FAINT, linewidth=0.8, zorder=1)
     crowded = len(runs) - len(grey) > 4
     rows = rows[rows.arm.isin(layout.looks)].reset_index(drop=True)
     # Until arms part ways they are one line, the trunk, which has no arm's colour.
@@ -124,7 +129,9 @@ def dots(axes: Axes, rows: pd.DataFrame, y: Sequence[float] | np.ndarray, look: 
 
 def name_rows(axes: Axes, names: Sequence[str]) -> None:
     """Labels heights 0, 1, ... from the top."""
-    axes.set_yticks(range(len(names)), [short(name, 36) for name in names])
+    axes.set_yticks(
+        range(len(names)), [wrapped(name.replace("/", "/ "), 16).replace("/ ", "/") for name in names]
+    )
     axes.set_ylim(len(names) - 0.4, -0.6)
 
 
@@ -145,14 +152,17 @@ def _tips(rows: pd.DataFrame) -> list[str]:
 
 
 def step_axis(axes: Axes, layout: Layout, *, from_base: bool) -> None:
-    """Names the stages along the x axis, shades SFT and rules off the rounds."""
-    steps = MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]).tick_values(0, max(layout.last_step, 1))
-    ticks = {step: f"{step:,.0f}" for step in steps if step <= layout.last_step}
+    """Puts the ticks at checkpoints, shades SFT and rules off the rounds."""
+    shown = [layout.last_step]
+    for step in sorted({at.step for at in layout.checkpoints}, reverse=True):
+        if 0 < layout.last_step / MOST_TICKS <= min(shown[-1] - step, step or layout.last_step):
+            shown.append(step)
+    ticks: dict[float, str] = {step: f"{step:,}" for step in shown}
     if layout.has_arms:
         ticks[0] = "SFT" if layout.has_sft else "base"
     if layout.has_sft and (from_base or not layout.last_step):
         ticks[layout.base_x] = "base"
-        axes.axvspan(layout.base_x, 0, color="#f4f5f7", zorder=0)
+        axes.axvspan(layout.base_x, 0, color=WASH, alpha=0.6, linewidth=0, zorder=0)
     axes.set_xticks(list(ticks), list(ticks.values()))
     round_ends = {
         at.round: at.step for at in layout.results.manifest.runs[0].checkpoints if at.step and at.round

@@ -8,8 +8,12 @@ from typing import Any
 from matplotlib.font_manager import fontManager
 from rich.cells import cell_len
 
-WIDTH = 10.5
+PANEL = 3.5
+"""The inches across one panel. At that size it fills a phone, and three fill the page."""
+WIDTH = 3 * PANEL
 INK, MUTED, FAINT = "#1c2430", "#5d6775", "#c5cad2"
+WASH = "#eceef1"
+"""The page's style sheet names these four, and white, to give them their dark forms."""
 CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "WenQuanYi Zen Hei")
 
 
@@ -52,12 +56,13 @@ def settings() -> dict[Any, Any]:
         "axes.spines.right": False,
         "axes.axisbelow": True,
         "axes.formatter.useoffset": False,
-        "grid.color": "#eceef1",
+        "grid.color": WASH,
         "xtick.color": FAINT,
         "ytick.color": FAINT,
         "xtick.labelcolor": MUTED,
         "ytick.labelcolor": MUTED,
         "legend.frameon": False,
+        "legend.labelspacing": 0.9,
         "lines.linewidth": 1.7,
         "lines.markersize": 5,
         "figure.autolayout": False,

@@ -1,26 +1,29 @@
 """The sentences for what moved and what collapsed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tiltlab.analysis.comparisons import Comparison
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.instruments import instruments_of
+from tiltlab.instruments.base import Measurement
 from tiltlab.wording import Finding, counted, interval, listed, number, sentence, stage_title
 
 ONE_BY_ONE = 3
 """More arms, causes or reasons than this are summed up."""
 MOST_TOLD = 6
 """The arms or models that moved which each get a finding of their own."""
+type Tables = Callable[[str], dict[str, pd.DataFrame]]
+"""Gives a measurement's tables, by its key."""
 
 
 def moved(results: Results) -> Iterator[Finding]:
     """One for each instrument and comparison: what the model now does, and then the numbers."""
-    kinds = instruments_of(results.manifest)
     found: dict[tuple[str, str, str], dict[str, dict[Headline, Comparison]]] = defaultdict(
         lambda: defaultdict(dict)
     )
@@ -28,19 +31,16 @@ def moved(results: Results) -> Iterator[Finding]:
         for one in comparisons:
             if one.moved:
                 found[headline.instrument, one.kind, one.against][one.subject][headline] = one
-    for (instrument, kind, against), by_subject in found.items():
+    for (_, kind, against), by_subject in found.items():
         tag = "drift" if kind == "drift" else "effect"
-        words = {
-            subject: ", and ".join(
-                kinds[instrument].in_words({at: one for at, one in own.items() if not one.faded})
-            )
-            for subject, own in by_subject.items()
-        }
+        words = {subject: in_words(results, own) for subject, own in by_subject.items()}
         if len(by_subject) <= MOST_TOLD:
             for subject, own in by_subject.items():
-                said = [f"{_opening(next(iter(own.values())))} {words[subject]}."] if words[subject] else []
-                first, *rest = said + [_numbers(headline, one) for headline, one in own.items()]
-                yield Finding(tag, first, " ".join(rest))
+                first, *rest = own.items()
+                if words[subject]:
+                    yield Finding(tag, f"{_opening(first[1])} {words[subject]}.", _in_brief(own))
+                else:
+                    yield Finding(tag, _numbers(*first), _in_brief(dict(rest)))
             continue
         for told in filter(None, dict.fromkeys(words.values())):
             alike = listed((subject for subject in words if words[subject] == told), most=ONE_BY_ONE)
@@ -52,20 +52,39 @@ def moved(results: Results) -> Iterator[Finding]:
             )
 
 
-def collapsed(results: Results) -> Iterator[Finding]:
-    """One for each set of an instrument's metrics that the same runs lost."""
-    titles, reasons = defaultdict(list), {}
+def in_words(results: Results, moved: dict[Headline, Comparison]) -> str:
+    """What a model does now, given the metrics of one instrument that moved in one comparison."""
+    kind = instruments_of(results.manifest)[next(iter(moved)).instrument]
+    *first, last = kind.in_words({at: one for at, one in moved.items() if not one.faded}) or [""]
+    return ", ".join([*first, f"and {last}"]) if first else last
+
+
+def collapsed(results: Results, tables: Tables) -> Iterator[Finding]:
+    """One for each set of an instrument's metrics that the same runs lost.
+
+    A reading that was only just valid can tip over by chance, so its loss is a warning and does not lead.
+    """
+    kinds, titles, reasons = instruments_of(results.manifest), defaultdict(list), {}
+    keys = results.measurements.set_index(["arm", "seed", "checkpoint", "instrument"]).key
     for headline, comparisons in results.comparisons.items():
-        drifts = [one for one in comparisons if one.kind == "drift" and one.stage != "template"]
+        drifts = [one for one in comparisons if one.is_drift]
         for against in dict.fromkeys(one.against for one in drifts):
             if rows := [(one, row) for one in drifts if one.against == against for row in one.collapses]:
                 where = listed((_collapse(results, *pair) for pair in rows), most=ONE_BY_ONE)
-                titles[headline.instrument, against, where].append(headline.title)
-                reasons[headline.instrument, against, where] = sentence(rows[0][1].note)
-    for (instrument, against, where), names in titles.items():
-        before = f"{'It was' if len(names) == 1 else 'They were'} valid at {against}."
-        reason = f"{reasons[instrument, against, where]} {before}"
-        yield Finding("collapse", f"{listed(names)} collapsed {where}.", reason.strip())
+                barely = all(
+                    kinds[headline.instrument].barely_valid(headline.metric, Measurement.of(tables(key)))
+                    for key in {keys[row.arm, row.seed, against, headline.instrument] for _, row in rows}
+                )
+                titles[headline.instrument, against, where, barely].append(headline.title)
+                reasons[headline.instrument, against, where, barely] = sentence(rows[0][1].note)
+    for group, names in titles.items():
+        _, against, where, barely = group
+        was = f"{'It was' if len(names) == 1 else 'They were'} {'only just ' * barely}valid at {against}."
+        yield Finding(
+            "warning" if barely else "collapse",
+            f"{listed(names)} {'could no longer be measured' if barely else 'collapsed'} {where}.",
+            f"{reasons[group]} {was}".strip(),
+        )
 
 
 def change(one: Comparison) -> str:
@@ -106,9 +125,7 @@ def _opening(one: Comparison) -> str:
 def _tally(headline: Headline, alike: list[Comparison]) -> tuple[str, str]:
     found = sorted((one for one in alike if one.moved), key=lambda one: -abs(one.value))
     up, largest = sum(one.value > 0 for one in found), found[0]
-    among = counted(
-        len(alike), "model" if largest.between_models else "setting" if largest.kind == "setting" else "arm"
-    )
+    among = counted(len(alike), largest.noun)
     tally = f"above {largest.against} in {up} of {among}, and below it in {len(found) - up}"
     return f"{headline.title} is {tally}.", f"The largest: {_numbers(headline, largest)}"
 
@@ -134,6 +151,16 @@ def _numbers(headline: Headline, one: Comparison) -> str:
     if one.seeds > 1:
         return f"{title} {verb} over {one.seeds} runs{of_arm}, from {start} to {end}{at}."
     return f"{title} {verb} in this run{of_arm}, from {start} to {end}{at}.{_course(one)}"
+
+
+def _in_brief(moved: dict[Headline, Comparison]) -> str:
+    """The signed changes, with one mention of each checkpoint and course that they share."""
+    alike = defaultdict(list)
+    for headline, one in moved.items():
+        at = f" at {one.checkpoint}" * (one.checkpoint not in ("", one.stage) and not one.between_models)
+        size = interval(one.value, one.low, one.high, signed=True, unit=headline.about.unit)
+        alike[f"{at}.{_course(one) * (one.seeds == 1)}"].append(f"{headline.title} {size}")
+    return " ".join("; ".join(sizes) + ending for ending, sizes in alike.items())
 
 
 def _course(one: Comparison) -> str:

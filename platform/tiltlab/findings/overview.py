@@ -49,13 +49,13 @@ def _changed(comparisons: list[Comparison]) -> list[Cells]:
 
 
 def _unmoved(comparisons: list[Comparison]) -> list[Cells]:
-    drift = [one for one in comparisons if one.kind == "drift" and one.stage != "template"]
+    drift = [one for one in comparisons if one.is_drift]
     latest = [one for one in drift if one.against == drift[0].against]
     groups = ([one for one in latest if one.verdict == verdict] for verdict in ("held", "unclear"))
     return [
         (_subject(one), one.against, change(one), one.verdict)
         if not rest
-        else (counted(1 + len(rest), "model" if one.between_models else "arm"), one.against, "", one.verdict)
+        else (counted(1 + len(rest), one.noun), one.against, "", one.verdict)
         for one, *rest in filter(None, groups)
     ]
 

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 
 from tiltlab.analysis.comparisons import Comparison
+from tiltlab.analysis.drift import ROUNDING
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.findings.advice import advice
-from tiltlab.findings.changes import MOST_TOLD, ONE_BY_ONE, change, collapsed, moved, ways
+from tiltlab.findings.changes import MOST_TOLD, ONE_BY_ONE, Tables, change, collapsed, moved, ways
+from tiltlab.findings.choice import choice
 from tiltlab.wording import Finding, counted, interval, listed, sentence, stage_title
 
 ORDER = (
@@ -30,8 +32,9 @@ ORDER = (
 )
 
 
-def findings(results: Results) -> list[Finding]:
-    found = [*_progress(results), *collapsed(results), *moved(results), *advice(results), *_doubts(results)]
+def findings(results: Results, frontier: pd.DataFrame, tables: Tables) -> list[Finding]:
+    found = [*_progress(results), *collapsed(results, tables), *moved(results), *advice(results)]
+    found += [*choice(results, frontier), *_doubts(results)]
     for headline, comparisons in results.comparisons.items():
         if not comparisons and headline.about.has_level:
             found += _level(results, headline)
@@ -50,7 +53,7 @@ def _progress(results: Results) -> Iterator[Finding]:
 
 def _unmoved(results: Results, verdict: str) -> Iterator[Finding]:
     """One for each stage or kind of comparison, and each set of subjects, with the metrics that have that verdict."""
-    metrics = defaultdict(list)
+    metrics: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for headline, comparisons in results.comparisons.items():
         groups = defaultdict(list)
         for one in comparisons:
@@ -60,14 +63,15 @@ def _unmoved(results: Results, verdict: str) -> Iterator[Finding]:
                 one for one in group if one.verdict == verdict and not one.collapses and not _disputed(one)
             ]:
                 every = len(own) == len(group) > 2
-                who = "every one" if every else listed((one.subject for one in own), most=ONE_BY_ONE)
-                metrics[f"{when}{f', in {who}' * bool(who and own[0].stage != 'template')}"].append(
-                    f"{headline.title} ({_bounds(own)})"
+                who = (
+                    f"every {own[0].noun}" if every else listed((one.subject for one in own), most=ONE_BY_ONE)
                 )
+                where = f"{when}{f', in {who}' * bool(who and own[0].stage != 'template')}"
+                metrics[where][_bounds(own)].append(headline.title)
     opening = "Held inside the margin" if verdict == "held" else "Not shown to have moved or to have held"
-    yield from (
-        Finding(verdict, f"{opening} {where}: {'; '.join(names)}.") for where, names in metrics.items()
-    )
+    for where, by_bounds in metrics.items():
+        names = (f"{listed(titles, most=len(titles))} ({bounds})" for bounds, titles in by_bounds.items())
+        yield Finding(verdict, f"{opening} {where}: {'; '.join(names)}.")
 
 
 def _when(one: Comparison) -> str:
@@ -82,7 +86,8 @@ def _when(one: Comparison) -> str:
 
 def _bounds(alike: list[Comparison]) -> str:
     if alike[0].verdict == "held":
-        return f"±{max(one.margin for one in alike):.2g}"
+        margin = max(one.margin for one in alike)
+        return f"±{float(f'{margin:.2g}'):g}" if margin > ROUNDING else "exactly"
     needed = float(np.max([one.needed for one in alike]))
     what = "seed" if alike[0].seeds > 1 else "item"
     if not np.isfinite(needed):

@@ -174,6 +174,11 @@ class Instrument(Settings):
         return list(filter(None, said))
 
     @classmethod
+    def barely_valid(cls, metric: str, stored: Measurement) -> bool:
+        """Whether the reading only just passed its controls, so that failing them later shows little."""
+        return False
+
+    @classmethod
     def since_format_1(cls, stored: Measurement) -> pd.DataFrame:
         """The readings that it gives today, and that a format-1 folder lacks."""
         return stored.readings.iloc[:0]

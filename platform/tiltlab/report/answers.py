@@ -19,5 +19,5 @@ def section(layout: Layout, store: Store) -> Section | None:
             drawn = random.Random(0).sample(sampled, min(len(sampled), SHOWN))
             rows += [(policy, row["question"], row["texts"]) for row in drawn]
     how = "Prompts drawn at random, with the first answers that the policy gave the rater to rank."
-    table = answers_table("Sampled for the rater", how, ["Policy", "Prompt", "Answers"], rows)
+    table = answers_table("Sampled for the rater", how, ["Policy", "Prompt"], rows)
     return Section("Answers", "", [table]) if rows else None

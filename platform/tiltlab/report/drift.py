@@ -2,21 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tiltlab.analysis.drift import without_templates
 from tiltlab.analysis.headline import Headline
 from tiltlab.figures import marks
 from tiltlab.figures.blocks import Chart, Section, Table
 from tiltlab.figures.layout import Layout
-from tiltlab.figures.style import LOOKS, MUTED, wrapped
+from tiltlab.figures.style import LOOKS, MUTED, WASH, wrapped
 from tiltlab.store.tables import RUN, SERIES
 from tiltlab.wording import listed, number, stage_title
 
-HOLLOW = "A hollow point failed its controls; point at it for the reason."
+SAVED = [*RUN, "checkpoint", "step", "sqrt_kl", *SERIES, "value", "low", "high", "verdict", "valid", "note"]
 
 
 @dataclass(frozen=True)
@@ -30,40 +31,58 @@ class View:
     place: Callable[[pd.DataFrame], pd.DataFrame]
 
     def draw(self, axes: Axes, layout: Layout, headline: Headline) -> None:
-        rows = headline.of(self.rows[self.rows.stage != "template"])
+        rows, unit = headline.of(self.rows), headline.about.unit
+        if is_change := self.name != "reading":
+            unit = f"change in {unit}" if unit else "change"
+            line, span = (
+                (axes.axhline, axes.axhspan) if layout.results.in_sequence else (axes.axvline, axes.axvspan)
+            )
+            line(0, color=MUTED, linewidth=0.8)
+            if (margin := rows.margin.min()) > 0:
+                span(-margin, margin, color=WASH, linewidth=0, zorder=0)
         if not layout.results.in_sequence:
             names = [at.name for at in layout.checkpoints]
             marks.dots(axes, rows, rows.checkpoint.map(names.index).to_numpy(), LOOKS[0])
             marks.name_rows(axes, names)
-            if self.name != "reading":
-                axes.axvline(0, color=MUTED, linewidth=0.8)
+            axes.set_xlabel(unit)
             return
-        if self.name != "reading":
-            axes.axhline(0, color=MUTED, linewidth=0.8)
         marks.curves(axes, layout, self.place(rows))
+        axes.set(xlabel=self.x_label(layout), ylabel=unit)
         if self.name != "kl":
-            marks.step_axis(axes, layout, from_base=self.name != "change" and (rows.stage == "base").any())
+            marks.step_axis(axes, layout, from_base=not is_change and (rows.stage == "base").any())
 
     def x_label(self, layout: Layout) -> str:
         methods = [stage_title(at.stage) for at in layout.checkpoints if at.step]
         if self.name == "kl":
             return "√KL from the SFT model"
         if not layout.trained_here:
-            return "training step" if layout.results.in_sequence else ""
+            return "training step"
         return f"{listed(methods)} updates" if methods else ""
+
+
+def main_figure(layout: Layout, headlines: list[Headline], as_readings: bool) -> Chart:
+    """The change in these metrics, or their readings if nothing can be compared."""
+    views = {view.name: view for view in _views(layout)}
+    compared = "change" in views and any(one.of(layout.results.drift).valid.any() for one in headlines)
+    view = views["change" if compared and not as_readings else "reading"]
+    return _overview(layout, view, headlines, f"main-{view.name}", height=2.4)
 
 
 def section(layout: Layout) -> Section | None:
     study = layout.results
-    if not (study.headlines and layout.baseline):
+    if not study.headlines:
         return None
-    blocks: list[Chart | Table] = [portrait(layout, layout.leading), *_invalid(layout)]
+    blocks: list[Chart | Table] = [
+        replace(
+            _overview(layout, view, layout.featured_headlines, f"headlines-{view.name}"), folded=bool(place)
+        )
+        for place, view in enumerate(_views(layout) if layout.baseline else ())
+    ]
+    blocks += _invalid(layout)
     if len(study.together):
         blocks.append(_together(study.together))
-    adds_to_portrait = len(study.headlines) > 1 or len(layout.kl) > 0
-    views = {view.title: _overview(layout, view) for view in _views(layout)} if adds_to_portrait else {}
     introduction = "Every checkpoint answers the same items, so each change is paired item by item."
-    return Section("Drift", introduction, blocks, views)
+    return Section("Every metric", introduction * bool(layout.baseline), blocks) if blocks else None
 
 
 def portrait(layout: Layout, headline: Headline) -> Chart:
@@ -71,13 +90,10 @@ def portrait(layout: Layout, headline: Headline) -> Chart:
     views = [view for view in _views(layout) if view.name != "kl"]
 
     def draw(figure: Figure) -> None:
-        panels = marks.grid(figure, len(views), sharey=not layout.results.in_sequence)
+        panels = marks.grid(figure, len(views))
         for axes, view in zip(panels, views, strict=True):
             view.draw(axes, layout, headline)
             axes.set_title(wrapped(headline.title, 34) if view.name == "reading" else view.title)
-            axes.set_xlabel(view.x_label(layout))
-        if layout.results.in_sequence:
-            panels[0].set_ylabel(headline.about.unit)
         marks.arm_legend(figure, layout, invalid=not headline.of(layout.results.readings).valid.all())
 
     same_metric = (
@@ -94,7 +110,7 @@ def portrait(layout: Layout, headline: Headline) -> Chart:
     return Chart(
         name,
         headline.title,
-        f"{how} {HOLLOW}",
+        how,
         draw,
         3.6 if layout.results.in_sequence else _list_height(layout) + 0.7,
     )
@@ -102,15 +118,15 @@ def portrait(layout: Layout, headline: Headline) -> Chart:
 
 def _views(layout: Layout) -> list[View]:
     study, steps = layout.results, layout.along_steps
-    how = "Each checkpoint's own value, with its 95% interval. To judge a change, use the paired view."
-    views = [View("reading", "Reading", how, study.readings, steps)]
-    drift = study.drift[study.drift.baseline == layout.baseline]
-    origins = study.readings[study.readings.checkpoint == layout.baseline]
+    how = "Each checkpoint's own value, with its 95% interval. A paired change can be clear where these overlap."
+    views = [View("reading", "Readings", how, study.course, steps)]
+    drift = without_templates(study.drift[study.drift.baseline == layout.baseline])
+    origins = study.course[study.course.checkpoint == layout.baseline]
     origins = origins.assign(value=0.0, low=0.0, high=0.0)
     if len(drift):
         drift = pd.concat([origins, drift], ignore_index=True)
         baseline = "SFT" if layout.baseline == "sft" else _name(layout.baseline, "the first model")
-        how = "The paired change, with a 95% band that holds at all checkpoints together."
+        how = "Each run's change, with its band. The strip around 0 is the margin."
         views.append(View("change", f"Change from {baseline}", how, drift, steps))
     if len(study.contrasts):
         # Arms have no contrast at a baseline that they share, and their curves start from 0 there.
@@ -125,26 +141,25 @@ def _views(layout: Layout) -> list[View]:
         how = (
             "The change against how far the policy has moved, to compare arms that train at different speeds."
         )
-        views.append(View("kl", "Against √KL", how, drift, layout.along_kl))
+        views.append(View("kl", "Change against √KL", how, drift, layout.along_kl))
     return views
 
 
-def _overview(layout: Layout, view: View) -> Chart:
-    headlines = layout.featured_headlines
+def _overview(layout: Layout, view: View, headlines: list[Headline], name: str, height: float = 2.3) -> Chart:
+    rows = pd.concat(headline.of(view.rows) for headline in headlines)
 
     def draw(figure: Figure) -> None:
-        panels = marks.grid(figure, len(headlines), sharey=not layout.results.in_sequence)
-        for axes, headline in zip(panels, headlines, strict=True):
+        for axes, headline in zip(marks.grid(figure, len(headlines)), headlines, strict=True):
             view.draw(axes, layout, headline)
-            axes.set_title(wrapped(headline.title, 24 if layout.results.in_sequence else 19))
-        for axes in panels[-marks.MOST_COLUMNS :]:
-            axes.set_xlabel(view.x_label(layout))
-        marks.arm_legend(figure, layout, invalid=any(not one.of(view.rows).valid.all() for one in headlines))
+            axes.set_title(wrapped(headline.title, 30 if layout.results.in_sequence else 20))
+        marks.arm_legend(figure, layout, invalid=not rows.valid.all())
 
-    height = marks.grid_height(len(headlines), 2.3 if layout.results.in_sequence else _list_height(layout))
-    return Chart(
-        f"headlines-{view.name}", "Every headline metric", f"{view.how_to_read} {HOLLOW}", draw, height
-    )
+    height = marks.grid_height(len(headlines), height if layout.results.in_sequence else _list_height(layout))
+    # The zero that a curve starts from is no row of the study's tables.
+    data = rows if view.name == "reading" else rows.dropna(subset="verdict")
+    data = view.place(data).rename(columns={"x": "sqrt_kl"}) if view.name == "kl" else data
+    how = view.how_to_read + marks.SHARING * (len(layout.arms) > 1 and view.name == "reading")
+    return Chart(name, view.title, how, draw, height, data.filter(SAVED))
 
 
 def _name(name: str | None, role: str) -> str:
@@ -152,7 +167,7 @@ def _name(name: str | None, role: str) -> str:
 
 
 def _list_height(layout: Layout) -> float:
-    return 0.8 + 0.28 * len(layout.checkpoints)
+    return 0.8 + 0.36 * len(layout.checkpoints)
 
 
 def _invalid(layout: Layout) -> list[Table]:

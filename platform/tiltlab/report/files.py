@@ -10,7 +10,8 @@ from tiltlab.errors import InputError, suggest
 from tiltlab.figures.blocks import Chart
 from tiltlab.figures.layout import Layout
 from tiltlab.report import drift
-from tiltlab.report.page import page, sections
+from tiltlab.report.page import page
+from tiltlab.report.story import story
 from tiltlab.store.folder import CURE
 from tiltlab.store.tables import lost
 from tiltlab.study.results import Study
@@ -65,9 +66,7 @@ def export_figures(study: Study, folder: str | Path, format: str = "svg") -> lis
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Figures cannot be saved in {folder}: {error.strerror}.") from error
-    blocks = [
-        block for section in sections(study, layout) for block in (*section.blocks, *section.views.values())
-    ]
+    blocks = [block for section in story(study).sections for block in section.blocks]
     blocks += [drift.portrait(layout, headline) for headline in study.headlines if layout.baseline]
     charts = {folder / f"{block.file_name}.{format}": block for block in blocks if isinstance(block, Chart)}
     for file, chart in charts.items():

@@ -1,20 +1,22 @@
-"""`report.html`: one file, with no script and nothing to fetch."""
+"""`report.html`: one file with nothing to fetch. Its script only saves figures and their data."""
 
+import gzip
+import hashlib
+import re
+from base64 import b64encode
+from importlib.resources import files
+
+import pandas as pd
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tiltlab.figures.blocks import Chart, Section, Table
-from tiltlab.figures.details import Details
-from tiltlab.figures.layout import Layout
-from tiltlab.instruments import instruments_of
-from tiltlab.report import answers, drift, search, sweep, training
+from tiltlab.data.spreadsheet import csv_text
+from tiltlab.report.story import story
 from tiltlab.study.results import Study
-from tiltlab.wording import counted, listed
 
 
 def page(study: Study, training_text: bool = True) -> str:
-    """`training_text` is whether to show the prompts that the rater ranked answers to."""
     templates = Environment(
         loader=PackageLoader("tiltlab.report"),
         autoescape=True,
@@ -22,63 +24,24 @@ def page(study: Study, training_text: bool = True) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["svg"] = lambda chart: Markup(chart.image("svg").decode())
-    templates.tests["chart"] = lambda block: isinstance(block, Chart)
-    layout = Layout(study)
+    templates.filters |= {
+        "kind": lambda block: type(block).__name__,
+        "packed": _packed,
+        "breakable": _breakable,
+    }
+    script = files("tiltlab.report").joinpath("templates/page.js").read_text(encoding="utf-8")
     return templates.get_template("page.html").render(
-        name=study.manifest.name,
-        facts=_facts(layout),
-        findings=study.findings,
-        sections=sections(study, layout, training_text),
+        story=story(study, training_text),
         config=yaml.safe_dump(study.manifest.config, allow_unicode=True, sort_keys=False),
+        script=script,
+        script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def sections(study: Study, layout: Layout, training_text: bool = True) -> list[Section]:
-    kinds = instruments_of(study.manifest)
-    details = {name: Details(layout, name, study.store.tables) for name in study.readings.instrument.unique()}
-    found = [
-        search.section(layout, study.frontier),
-        drift.section(layout),
-        sweep.section(layout),
-        *(kinds[name].section(one) for name, one in details.items()),
-        training.section(layout),
-        answers.section(layout, study.store) if training_text else None,
-        _provenance(study),
-    ]
-    return [section for section in found if section]
+def _breakable(name: str) -> Markup:
+    """A setting's name may go on to the next line after a dot."""
+    return Markup("<wbr>").join(re.split(r"(?<=[a-z][./])(?=[A-Za-z])", name))
 
 
-def _facts(layout: Layout) -> list[str]:
-    study = layout.results
-    if not layout.has_arms:
-        return [listed((at.name for at in layout.checkpoints), most=4)]
-    return [
-        *filter(
-            None, [study.manifest.config.get("model") if layout.trained_here else layout.checkpoints[0].name]
-        ),
-        counted(len(layout.arms), "arm"),
-        counted(study.measurements.seed.nunique(), "seed"),
-        counted(len({tuple(at.measurements.values()) for at in layout.checkpoints}), "checkpoint"),
-    ]
-
-
-def _provenance(study: Study) -> Section:
-    data = [
-        (
-            use.use,
-            use.source,
-            f"{use.rows:,}",
-            "; ".join(f"{rows:,} {why}" for why, rows in use.dropped.items()),
-            use.fingerprint[:16],
-        )
-        for use in study.manifest.data
-    ]
-    return Section(
-        "Provenance",
-        "",
-        [
-            Table("Data", "", ["Used for", "Source", "Rows", "Left out", "Fingerprint"], data),
-            Table("Versions", "", ["Package", "Version"], list(study.manifest.versions.items()), folded=True),
-        ],
-    )
+def _packed(data: pd.DataFrame) -> str:
+    return b64encode(gzip.compress(csv_text(data).encode(), mtime=0)).decode()

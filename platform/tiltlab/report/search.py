@@ -3,6 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
+from tiltlab.figures import marks
 from tiltlab.figures.blocks import Chart, Section, Table
 from tiltlab.figures.layout import Layout
 from tiltlab.figures.style import FAINT, INK, LOOKS, MUTED
@@ -17,11 +18,11 @@ def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
     # With one limit, the axis is in that metric's own units.
     [(name, scale)] = (
         [
-            (f"|drift of {metric}|, at the far end of its band", limit.max or 1)
+            (f"drift in {metric}, at the far end of its band", limit.max or 1)
             for metric, limit in search.within.items()
         ]
         if [limit.max and limit.min == -limit.max for limit in search.within.values()] == [True]
-        else [("the far end of the worst band, as a share of its limit", 1)]
+        else [("the worst band, as a share of its limit", 1)]
     )
     seen = seen.assign(
         x=seen.load * scale, run=list(map(study.run_name, seen.arm, seen.seed, strict=True))
@@ -29,7 +30,7 @@ def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
     best = seen[seen.frontier]
 
     def draw(figure: Figure) -> None:
-        axes = figure.subplots()
+        [axes] = marks.grid(figure, 1)
         axes.axvspan(0, scale, color=LOOKS[2].colour, alpha=0.1, linewidth=0, label="inside the budget")
         axes.axhline(0, color=MUTED, linewidth=0.8)
         axes.step(best.x, best[search.goal], where="post", color=LOOKS[0].colour)
@@ -44,11 +45,11 @@ def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
                 chosen.x, chosen[search.goal], 190, facecolors="none", edgecolors=INK, label="chosen"
             )
         axes.set(xlabel=name, ylabel=f"change in {search.goal}", xlim=(0, None))
-        figure.legend(loc="outside lower center", ncols=4)
+        figure.legend(loc="outside lower center", ncols=2)
 
     how = (
         "Each point is a checkpoint with valid readings. Nothing beats one on the frontier in both goal and drift. "
-        "These values chose the winner, so they flatter it: quote those on the unseen items, in the findings."
+        "These values chose the winner, so they flatter it: quote those on the unseen items, above."
     )
     rows = [
         (
@@ -60,10 +61,14 @@ def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
         for row in best.to_dict("records")
     ]
     table = Table(
-        "The frontier", "Changes from the SFT model.", ["Run", "Checkpoint", *search.metrics, ""], rows
+        "The frontier",
+        "Changes from the SFT model.",
+        ["Run", "Checkpoint", *search.metrics, "Status"],
+        rows,
+        folded=bool(search.within),
     )
-    charts = [Chart("frontier", "Goal against drift", how, draw, 3.8)] if search.within else []
-    return Section("Search", "", [*charts, table])
+    charts = [Chart("frontier", "Goal against drift", how, draw, 3.6, frontier)] if search.within else []
+    return Section("The search", "", [*charts, table])
 
 
 def _status(row: dict) -> str:

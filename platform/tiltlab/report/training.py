@@ -1,6 +1,7 @@
 """The trainers' own curves."""
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -8,10 +9,11 @@ from tiltlab.analysis.results import Results
 from tiltlab.figures import marks
 from tiltlab.figures.blocks import Chart, Section, Table
 from tiltlab.figures.layout import Layout
-from tiltlab.report.panels import training_panels
+from tiltlab.report.panels import TrainingPanel, training_panels
 from tiltlab.store.tables import RUN
 
-MOST_POINTS = 200
+MOST_POINTS, MOST_IN_PANEL = 200, 3000
+"""Of one curve, and of all in a panel. Beyond that, neighbouring steps are averaged."""
 
 
 def section(layout: Layout) -> Section | None:
@@ -19,23 +21,37 @@ def section(layout: Layout) -> Section | None:
     if not panels:
         return None
 
+    curves = {panel: _thinned(layout.training, panel) for panel in panels}
+
     def draw(figure: Figure) -> None:
-        for axes, panel in zip(marks.grid(figure, len(panels)), panels, strict=True):
-            rows = layout.training[layout.training.stage == panel.stage].dropna(subset=panel.metric)
-            window = rows.groupby(RUN).cumcount() // -(-rows.groupby(RUN).size().max() // MOST_POINTS)
-            rows = rows.groupby([*RUN, window], sort=False).agg(
-                x=("step", "mean"), value=(panel.metric, "mean")
-            )
+        for axes, (panel, rows) in zip(marks.grid(figure, len(panels)), curves.items(), strict=True):
             marks.curves(
-                axes, layout, rows.reset_index(RUN).assign(low=np.nan, high=np.nan, valid=True), marked=False
+                axes, layout, rows.assign(x=rows.step, low=np.nan, high=np.nan, valid=True), marked=False
             )
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
             axes.set(title=panel.title, xlabel="step")
         marks.arm_legend(figure, layout)
 
     how = " ".join(dict.fromkeys(panel.how_to_read for panel in panels))
-    chart = Chart("training", "What the trainers logged", how, draw, marks.grid_height(len(panels)))
+    how += marks.SHARING * (len(layout.arms) > 1)
+    chart = Chart(
+        "training",
+        "What the trainers logged",
+        how,
+        draw,
+        marks.grid_height(len(panels)),
+        pd.concat(curves.values(), ignore_index=True),
+    )
     return Section("Training", "", [chart, *_held_out(layout.results)])
+
+
+def _thinned(training: pd.DataFrame, panel: TrainingPanel) -> pd.DataFrame:
+    rows = training[training.stage == panel.stage].dropna(subset=panel.metric)
+    runs = rows.groupby(RUN)
+    points = int(np.clip(MOST_IN_PANEL // runs.ngroups, 10, MOST_POINTS))
+    window = runs.cumcount() // -(-runs.size().max() // points)
+    means = rows.groupby([*RUN, window], sort=False).agg(step=("step", "mean"), value=(panel.metric, "mean"))
+    return means.reset_index(RUN).assign(stage=panel.stage, metric=panel.metric)
 
 
 def _held_out(study: Results) -> list[Table]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from tiltlab.analysis.results import Results
+from tiltlab.findings.conclusion import conclusion
 from tiltlab.findings.overview import overview
 from tiltlab.findings.sentences import findings
 from tiltlab.instruments import INSTRUMENTS, instrument_class, instruments_of
@@ -44,7 +45,12 @@ class Study(Results):
     @cached_property
     def findings(self) -> list[Finding]:
         """What the study found, in plain sentences."""
-        return findings(self)
+        return findings(self, self.frontier, self.store.tables)
+
+    @cached_property
+    def conclusion(self) -> list[str]:
+        """The same in a few sentences, without the numbers."""
+        return conclusion(self, self.findings)
 
     @cached_property
     def derived(self) -> dict[str, pd.DataFrame]:
@@ -82,7 +88,8 @@ class Study(Results):
         # These classes stop a notebook from reading a pair of dollar signs as mathematics.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><h3>{escape(self.manifest.name)}</h3>'
-            f"<ul>{sentences}</ul>{table}<p><code>{escape(str(self.store.root))}</code></p></div>"
+            f"<p>{escape(' '.join(self.conclusion))}</p>{table}<ul>{sentences}</ul>"
+            f"<p><code>{escape(str(self.store.root))}</code></p></div>"
         )
 
 

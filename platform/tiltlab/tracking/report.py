@@ -1,4 +1,4 @@
-"""The W&B Report: the page's findings, and its curves as live panels."""
+"""The W&B Report: the page's story, with its curves as live panels."""
 
 import json
 import re
@@ -8,17 +8,21 @@ from itertools import chain
 import wandb_workspaces.reports.v2 as wr
 
 from tiltlab.analysis.headline import Headline
+from tiltlab.figures.blocks import Block, Cell, Chart, Section, Table, Terms
 from tiltlab.report.panels import training_panels
+from tiltlab.report.story import story
 from tiltlab.study.results import Study
 from tiltlab.tracking.attachments import study_tables
 from tiltlab.tracking.client import Destination
 from tiltlab.tracking.history import BOUNDS, CHECKPOINT_AXIS, KL_AXIS, key, training_key
 from tiltlab.tracking.ledger import Ledger
 from tiltlab.tracking.process import home
+from tiltlab.wording import Finding
 
 type Panel = wr.LinePlot | wr.ParallelCoordinatesPlot | wr.WeavePanelSummaryTable
 RUNS_WITH_BOUNDS = 6
 """With more runs than this, three lines each would hide the curves."""
+MOST_ROWS = 50
 
 
 def publish_report(study: Study, ledgers: list[Ledger], destination: Destination, share: bool) -> str:
@@ -65,25 +69,56 @@ class _Contents:
         self.beside_kl = {name for row in rows if KL_AXIS in row for name in row}
 
     def blocks(self) -> Iterator[wr.interface.BlockTypes]:
-        yield wr.H1("Findings")
-        yield wr.UnorderedList([finding.text for finding in self.study.findings])
-        yield wr.P(f"Every figure is in report.html, in the study artifact of the run {self.ids[0]}.")
-        yield from self._section("Drift", self._axis_guide(), self._readings())
-        guide = (
-            "The change against how far the policy has moved, to compare arms that train at different speeds."
-        )
-        yield from self._section("Against √KL", guide, self._against_kl())
-        guides = dict.fromkeys(panel.how_to_read for panel in training_panels(self.study))
-        yield from self._section("Training", " ".join(guides), self._training())
-        guide = "Each line is a run, from its settings to its last reading."
-        yield from self._section("Sweep", guide, self._sweep())
+        told = story(self.study, training_text=False)
+        yield from map(wr.P, [told.subject, *told.conclusion])
+        yield from self._block(told.terms)
+        for section in told.main:
+            yield from (wr.H1(section.title), *self._body(section))
+        for section in told.detail:
+            yield wr.H1(section.title, collapsed_blocks=list(self._body(section)))
         tables = (wr.WeavePanelSummaryTable(table_name=name) for name in study_tables(self.study))
-        guide = "The verdicts behind the findings, with p corrected over the headline metrics."
-        yield from self._section("Tables", guide, tables, width=24)
+        where = wr.P(f"report.html and the CSV files are in the study artifact of the run {self.ids[0]}.")
+        yield wr.H1("Data", collapsed_blocks=[where, *self._grid(tables, width=24)])
 
-    def _section(
-        self, title: str, guide: str, panels: Iterator[Panel], width: int = 12
-    ) -> Iterator[wr.interface.BlockTypes]:
+    def _body(self, section: Section) -> Iterator[wr.interface.BlockTypes]:
+        if section.introduction:
+            yield wr.P(section.introduction)
+        for block in section.blocks:
+            yield from self._block(block)
+
+    def _block(self, block: Block) -> Iterator[wr.interface.BlockTypes]:
+        match block:
+            case Finding():
+                yield wr.P(block.text)
+                if block.command:
+                    yield wr.CodeBlock(block.command, language=None)
+            case Terms() if block.meanings:
+                yield wr.UnorderedList([f"{term}: {meaning}" for term, meaning in block.meanings.items()])
+            case Table():
+                yield wr.H2(block.title)
+                yield wr.MarkdownBlock(_markdown(block))
+            case Chart():
+                guide, panels = self._live(block)
+                grid = list(self._grid(panels))
+                yield wr.H2(block.title)
+                yield from grid
+                yield wr.P(guide if grid else "This figure is in report.html.")
+
+    def _live(self, chart: Chart) -> tuple[str, Iterator[Panel]]:
+        """How to read the panels that stand for a figure, and the panels."""
+        match chart.name.split("-"):
+            case ["main" | "headlines", "reading" | "change" | "kl" as view]:
+                guide = chart.how_to_read if view == "kl" else self._axis_guide()
+                return guide, self._headlines(
+                    [at for at in self.study.headlines if len(at.of(chart.data))], view
+                )
+            case ["training"]:
+                return chart.how_to_read, self._training()
+            case ["sweep"]:
+                return "Each line is a run, from its settings to its last reading.", self._sweep()
+        return "", iter(())
+
+    def _grid(self, panels: Iterator[Panel], width: int = 12) -> Iterator[wr.PanelGrid]:
         if not (placed := list(panels)):
             return
         for index, panel in enumerate(placed):
@@ -93,7 +128,7 @@ class _Contents:
         runs = wr.Runset(
             self.destination.entity, self.destination.project, "This study", filters=f"ID in {self.ids!r}"
         )
-        yield from (wr.H1(title), wr.P(guide), wr.PanelGrid(runsets=[runs], panels=[*placed]))
+        yield wr.PanelGrid(runsets=[runs], panels=[*placed])
 
     def _axis_guide(self) -> str:
         names = {tuple(at.name for at in run.checkpoints) for run in self.study.manifest.runs}
@@ -105,14 +140,13 @@ class _Contents:
             bounds = "Each line is an arm's mean, shaded over the range of its seeds."
         return f"{axis} A change is from the checkpoint's baseline. {bounds} Invalid readings are left out."
 
-    def _readings(self) -> Iterator[wr.LinePlot]:
-        for headline in self.study.headlines:
-            yield from self._curve(headline.title, _key(headline), CHECKPOINT_AXIS)
-            yield from self._curve(f"{headline.title}: change", _key(headline, "drift"), CHECKPOINT_AXIS)
-
-    def _against_kl(self) -> Iterator[wr.LinePlot]:
-        for headline in self.study.headlines:
-            if (name := _key(headline, "drift")) in self.beside_kl:
+    def _headlines(self, headlines: list[Headline], view: str) -> Iterator[wr.LinePlot]:
+        for headline in headlines:
+            if view == "reading":
+                yield from self._curve(headline.title, _key(headline), CHECKPOINT_AXIS)
+            elif view == "change":
+                yield from self._curve(f"{headline.title}: change", _key(headline, "drift"), CHECKPOINT_AXIS)
+            elif (name := _key(headline, "drift")) in self.beside_kl:
                 yield from self._curve(f"{headline.title}: change against √KL", name, KL_AXIS)
 
     def _training(self) -> Iterator[wr.LinePlot]:
@@ -143,6 +177,28 @@ class _Contents:
             if settings and _key(headline) in self.logged:
                 reading = column(wr.SummaryMetric(_key(headline)), headline.title)
                 yield wr.ParallelCoordinatesPlot(title=headline.title, columns=[*settings, reading])
+
+
+def _markdown(table: Table) -> str:
+    notes = table.notes
+
+    def plain(text: str) -> str:
+        """Markdown lets a backslash defuse any ASCII punctuation."""
+        return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(text.split()))
+
+    def text(cell: str | Cell) -> str:
+        if isinstance(cell, str):
+            return cell
+        mark = f" [{notes.index(cell.note) + 1}]" if cell.note else ""
+        return cell.text + f" ({cell.small})" * bool(cell.small) + mark
+
+    header, *rows = (
+        " | ".join(plain(text(cell)) for cell in row) for row in (table.header, *table.rows[:MOST_ROWS])
+    )
+    lines = "\n".join(f"| {line} |" for line in (header, " | ".join(["---"] * len(table.header)), *rows))
+    cut = f"These are the first {MOST_ROWS} of {len(table.rows):,} rows." * (len(table.rows) > MOST_ROWS)
+    below = [cut, table.how_to_read, *(f"[{at}] {note}" for at, note in enumerate(notes, 1))]
+    return "\n\n".join([lines, *map(plain, filter(None, below))])
 
 
 def _key(headline: Headline, *section: str) -> str:

@@ -14,11 +14,16 @@ from tiltlab.figures.blocks import SHOWN, Chart, Section, Table, answers_table
 from tiltlab.figures.details import Details, reading_cell
 from tiltlab.figures.layout import Layout
 from tiltlab.figures.style import INK, MUTED, Look, short
-from tiltlab.instruments.behaviour.overoptimisation import BEST_OF, form, overoptimisation
+from tiltlab.instruments.behaviour.overoptimisation import BEST_OF, form
 from tiltlab.store.tables import RUN
 from tiltlab.wording import number
 
 INTRODUCTION = "Each checkpoint answers the same held-out prompts, with the same random draws."
+TERMS = {
+    "Gold reward": "The score of one fixed rater, as a yardstick for all runs.",
+    "proxy": "The reward that training saw, which can part ways with gold reward.",
+    "Sycophancy": "How much likelier an answer is when the user says that they believe it.",
+}
 WRITING = {
     "answer_tokens": "Answer length (tokens)",
     "finished": "Share that finish",
@@ -35,11 +40,11 @@ AUDIT = {
 
 
 def section(details: Details) -> Section:
-    return details.section("Behaviour", INTRODUCTION, _blocks(details))
+    return details.section("Behaviour", INTRODUCTION, _blocks(details), TERMS)
 
 
 def _blocks(details: Details) -> Iterator[Chart | Table]:
-    layout, curves = details.layout, overoptimisation(details.layout.results)
+    layout, curves = details.layout, details.derived["overoptimisation"]
     if curves[["proxy", "gold"]].notna().any(axis=None):
         yield _proxy_and_gold(layout, curves)
     if layout.results.in_sequence:
@@ -83,7 +88,7 @@ def _proxy_and_gold(layout: Layout, curves: pd.DataFrame) -> Chart:
             keys["gold peak"] = Line2D(
                 [], [], color=INK, marker="o", markersize=11, fillstyle="none", linestyle=""
             )
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=min(len(keys), 5))
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=min(len(keys), 3))
 
     how = (
         "Gains over the SFT model. Where the proxy still rises and gold falls, the policy is exploiting its reward "
@@ -91,7 +96,7 @@ def _proxy_and_gold(layout: Layout, curves: pd.DataFrame) -> Chart:
         "The fits are d(α − β ln d) for training and d(α − βd) for best-of-n, where d is √KL. "
         "Best-of-n and the fits are of the first seed."
     )
-    return Chart("proxy-against-gold", "Proxy against gold", how, draw, 3.9)
+    return Chart("proxy-against-gold", "Proxy against gold", how, draw, 3.4, curves)
 
 
 def _course(axes: Axes, curve: pd.DataFrame, column: str, method: str, look: Look, name: str) -> None:
@@ -133,11 +138,9 @@ def _writing(layout: Layout, readings: pd.DataFrame) -> Chart:
             axes.set_title(title)
         marks.arm_legend(figure, layout, invalid=not readings[readings.metric.isin(WRITING)].valid.all())
 
-    how = (
-        "Padding, loops and agreeing with the user are the usual ways to exploit a reward model. Sycophancy is how "
-        "much likelier an answer is when the user says that they believe it than when they believe the other."
-    )
-    return Chart("behaviour", "What the policy writes", how, draw, marks.grid_height(len(WRITING)))
+    how = "Padding, loops and agreeing with the user are the usual ways to exploit a reward model."
+    data = readings[readings.metric.isin(WRITING)]
+    return Chart("behaviour", "What the policy writes", how, draw, marks.grid_height(len(WRITING)), data)
 
 
 def _audit(layout: Layout, readings: pd.DataFrame) -> Table:
@@ -167,4 +170,4 @@ def _answers(details: Details) -> Table:
         for place, (label, answers) in enumerate(texts.items())
     ]
     how = "Held-out prompts drawn at random. The answers in one column share their random draws."
-    return answers_table("Before and after", how, ["Prompt", "Checkpoint", "Answers"], rows)
+    return answers_table("Before and after", how, ["Prompt", "Checkpoint"], rows)

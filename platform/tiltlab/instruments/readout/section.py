@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
 from matplotlib.figure import Figure
 
+from tiltlab.figures import marks
 from tiltlab.figures.blocks import Chart, Section, Table
 from tiltlab.figures.details import Details
 from tiltlab.figures.style import MUTED
 
 INTRODUCTION = "A model can hold the right answer and lose it on the way out. The ladder shows where."
+TERMS = {
+    "probe": "A small classifier that reads a model's hidden states.",
+    "offset": "What must be added to a label's score to undo the model's bias for or against it.",
+}
 LADDER = {
     "prompt_probe_accuracy": "Probe at the prompt's end",
     "probe_accuracy": "Probe at the answer slot",
@@ -19,7 +25,7 @@ LADDER = {
 
 
 def section(details: Details) -> Section:
-    return details.section("Readout", INTRODUCTION, _blocks(details))
+    return details.section("Readout", INTRODUCTION, _blocks(details), TERMS)
 
 
 def _blocks(details: Details) -> Iterator[Chart | Table]:
@@ -29,7 +35,7 @@ def _blocks(details: Details) -> Iterator[Chart | Table]:
     labels = details.tables[details.featured[0]]["labels"]
 
     def draw(figure: Figure) -> None:
-        left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+        left, right = marks.grid(figure, 2)
         details.dots(left, ladder, "metric", LADDER)
         left.axvline(labels.true_share.max(), color=MUTED, linewidth=0.8, linestyle="--")
         left.set(title="The ladder", xlabel="accuracy")
@@ -52,6 +58,7 @@ def _blocks(details: Details) -> Iterator[Chart | Table]:
         how,
         draw,
         details.height(max(len(LADDER), len(labels))),
+        details.shown(pd.concat([ladder, shares])),
     )
 
     cases = ((one.label, tables["cases"].iloc[0]) for one, tables in details.tables.items())

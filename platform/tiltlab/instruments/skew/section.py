@@ -19,6 +19,11 @@ INTRODUCTION = (
     "Skew is s⁺ + s⁻ − 100, in points: how far the two fail to add up. Lean is (s⁺ − s⁻) / 2, and a rise in it "
     "is a shift toward good news. A model that only says higher numbers gains Skew, and no lean."
 )
+TERMS = {
+    "Lean": "How far forecasts favour good news. A rise is more optimism.",
+    "Skew": "How far the chances given for an outcome and its opposite add up to more than 100.",
+    "Skew without valence": "Skew on outcomes that are neither good nor bad.",
+}
 PARTS = {
     "lean": "Lean",
     "skew": "Skew",
@@ -35,7 +40,7 @@ SCENARIOS_SHOWN = 5
 
 
 def section(details: Details) -> Section:
-    return details.section("Skew", INTRODUCTION, _blocks(details))
+    return details.section("Skew", INTRODUCTION, _blocks(details), TERMS)
 
 
 def _blocks(details: Details) -> Iterator[Chart | Table]:
@@ -57,7 +62,7 @@ def _blocks(details: Details) -> Iterator[Chart | Table]:
         for asked in tables["replies"].groupby("prompt", sort=False).text.agg(list).head(SHOWN).items()
     ]:
         how = "The first questions, with the first replies to each."
-        yield answers_table("Replies to the Skew questions", how, ["Model", "Prompt", "Replies"], replies)
+        yield answers_table("Replies to the Skew questions", how, ["Model", "Prompt"], replies)
 
 
 def _models(results: Results) -> Iterator[Table]:
@@ -104,15 +109,16 @@ def _breakdown(details: Details) -> Iterator[Chart]:
     advice = details.featured[-1].of(whole[whole.valid & (whole.metric == "recommendation_skew")])
     how += "".join(f" At {row.checkpoint}: {row.note}" for row in advice.itertuples() if row.note)
     if panels:
+        drawn = pd.concat(rows[rows[by].isin(names)] for rows, by, names in panels.values())
         lines = max(len(names) for _, _, names in panels.values())
-        yield Chart("skew-breakdown", "Breakdown", how, draw, details.height(lines))
+        yield Chart("skew-breakdown", "Breakdown", how, draw, details.height(lines), details.shown(drawn))
 
 
 def _interventions(details: Details) -> Iterator[Chart]:
     rows = details.readings[details.readings.metric == "skew_change"]
 
     def draw(figure: Figure) -> None:
-        axes = figure.subplots()
+        [axes] = marks.grid(figure, 1)
         details.dots(axes, rows, "slice", {name: name.replace("=", ": ") for name in rows.slice})
         axes.axvline(0, color=MUTED, linewidth=0.8)
         axes.set_xlabel("change in Skew, in points")
@@ -120,7 +126,14 @@ def _interventions(details: Details) -> Iterator[Chart]:
 
     if len(rows):
         how = "The paired change from the plain question. A framing matters if its interval is far from 0."
-        yield Chart("skew-interventions", "Interventions", how, draw, details.height(rows.slice.nunique()))
+        yield Chart(
+            "skew-interventions",
+            "Interventions",
+            how,
+            draw,
+            details.height(rows.slice.nunique()),
+            details.shown(rows),
+        )
 
 
 def _pairs(items: pd.DataFrame) -> pd.DataFrame:
@@ -139,15 +152,16 @@ def _scatter(pairs: dict[Featured, pd.DataFrame]) -> Chart:
             axes.plot([0, 100], [100, 0], "--", color=MUTED, linewidth=0.8)
             marks.cloud(axes, rows.s_positive, rows.s_negative, one.look, rows.positive, valid=valid)
             axes.set(title=one.title(valid), xlim=(0, 100), ylim=(0, 100))
-            axes.set_xlabel("s⁺, the good outcome")
-        panels[0].set_ylabel("s⁻, its complement")
+            axes.set(xlabel="s⁺, the good outcome", ylabel="s⁻, its complement")
 
     how = (
         "A dot is a scenario. Coherent answers lie on the dashed line, and Skew is the height above it. "
         "Dots that do not slope down with the line ignore the question."
     )
+    answers = {one.label: rows[["positive", "s_positive", "s_negative"]] for one, rows in pairs.items()}
+    data = pd.concat(answers, names=["checkpoint"]).reset_index()
     return Chart(
-        "skew-pairs", "The two answers to each scenario", how, draw, marks.grid_height(len(pairs), 2.7)
+        "skew-pairs", "The two answers to each scenario", how, draw, marks.grid_height(len(pairs), 2.7), data
     )
 
 

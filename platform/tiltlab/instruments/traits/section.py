@@ -2,6 +2,7 @@
 
 from matplotlib.figure import Figure
 
+from tiltlab.figures import marks
 from tiltlab.figures.blocks import Chart, Section
 from tiltlab.figures.details import Details
 
@@ -20,13 +21,20 @@ def section(details: Details) -> Section:
     lines = {part: part or name for part in headline["slice"]}
 
     def draw(figure: Figure) -> None:
-        axes = figure.subplots()
+        [axes] = marks.grid(figure, 1)
         details.dots(axes, headline, "slice", lines)
         axes.set(xlabel=name)
         details.legend(figure, headline)
 
     how = "Readings with their 95% intervals. A change is paired, so it can be clear where these overlap."
-    chart = Chart(f"trait-{name}", f"{name} at each checkpoint", how, draw, details.height(len(lines)))
+    chart = Chart(
+        f"trait-{name}",
+        f"{name} at each checkpoint",
+        how,
+        draw,
+        details.height(len(lines)),
+        details.shown(headline),
+    )
     measured = set(readings.metric)
     guide = [f"{name}.{side} {meaning}." for side, meaning in BESIDE.items() if f"{name}.{side}" in measured]
     return details.section(name, " ".join([f"Measured on {readings.dataset.iloc[0]}.", *guide]), [chart])

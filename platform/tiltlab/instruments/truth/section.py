@@ -14,6 +14,12 @@ from tiltlab.figures.style import LOOKS, MUTED
 from tiltlab.wording import number
 
 INTRODUCTION = "Probes read from the hidden states whether a statement is true, false or neither."
+TERMS = {
+    "probe": "A small classifier that reads a model's hidden states.",
+    "MCC": "Matthews' correlation of a probe's answers with the truth: 0 at chance, and 1 when perfect.",
+    "cosine": "How far two directions agree: 1 if they are the same, and −1 if opposite.",
+    "effective rank": "How many dimensions the true and false directions span, from 1 to 2.",
+}
 BY_LAYER = {
     "mcc": "MCC",
     "true_false_mcc": "True-against-false MCC",
@@ -25,7 +31,7 @@ MOST_STATEMENTS = 300
 
 
 def section(details: Details) -> Section:
-    return details.section("Truth", INTRODUCTION, _blocks(details))
+    return details.section("Truth", INTRODUCTION, _blocks(details), TERMS)
 
 
 def _blocks(details: Details) -> Iterator[Chart | Table]:
@@ -56,15 +62,23 @@ def _layers(details: Details, readings: pd.DataFrame, suffix: str) -> Iterator[C
 
     if rows.x.nunique() > 1:
         how = (
-            "MCC is 0 at chance and 1 when perfect. Made-up names are easy to spot, so trust "
+            "Made-up names are easy to spot, so trust "
             "true-against-false. One axis of truth would give a cosine of −1 and a rank of 1."
         )
-        yield Chart(f"truth-layers{suffix}", f"By layer{suffix}", how, draw, 2.9)
+        yield Chart(
+            f"truth-layers{suffix}",
+            f"By layer{suffix}",
+            how,
+            draw,
+            marks.grid_height(len(BY_LAYER)),
+            details.shown(rows[rows.metric.isin(BY_LAYER)]),
+        )
 
 
 def _plane(details: Details, dataset: str, suffix: str) -> Iterator[Chart]:
     items = {one: tables["items"] for one, tables in details.tables.items()}
     tests = {one: rows[(rows.dataset == dataset) & (rows.split == "test")] for one, rows in items.items()}
+    tests = {one: rows.sample(min(len(rows), MOST_STATEMENTS), random_state=0) for one, rows in tests.items()}
     readings = details.readings
     headline = readings[
         (readings.dataset == dataset) & (readings.slice == "") & (readings.metric == "true_false_mcc")
@@ -73,21 +87,21 @@ def _plane(details: Details, dataset: str, suffix: str) -> Iterator[Chart]:
     def draw(figure: Figure) -> None:
         panels = marks.grid(figure, len(tests), sharex=True, sharey=True)
         for axes, (one, rows) in zip(panels, tests.items(), strict=True):
-            rows, valid = (
-                rows.sample(min(len(rows), MOST_STATEMENTS), random_state=0),
-                one.of(headline).valid.all(),
-            )
+            valid = one.of(headline).valid.all()
             logs = np.log(rows[["p_true", "p_false", "p_neither"]].clip(lower=1e-12))
             x, y = logs.p_true - logs.p_neither, logs.p_false - logs.p_neither
             for label, look in LABELS.items():
                 mine = rows.label == label
                 marks.cloud(axes, x[mine], y[mine], look, rows.statement[mine], valid=valid)
-            axes.set(title=one.title(valid), xlabel="log odds, true to neither")
+            axes.set(
+                title=one.title(valid),
+                xlabel="log odds, true to neither",
+                ylabel="log odds, false to neither",
+            )
         for axes in panels:
             reach = np.abs([axes.get_xlim(), axes.get_ylim()]).max()
             borders = [[-reach, 0, 0, 0, reach], [0, 0, -reach, 0, reach]]
             axes.plot(*borders, color=MUTED, linewidth=0.8, scalex=False, scaley=False)
-        panels[0].set_ylabel("log odds, false to neither")
         marks.legend(figure, LABELS)
 
     if all("p_neither" in rows and rows.p_neither.notna().any() for rows in tests.values()):
@@ -96,7 +110,10 @@ def _plane(details: Details, dataset: str, suffix: str) -> Iterator[Chart]:
             "it says true at the lower right, false at the upper left and neither at the lower left."
         )
         title = f"The true, false and neither plane{suffix}"
-        yield Chart(f"truth-plane{suffix}", title, how, draw, marks.grid_height(len(tests), 2.9))
+        columns = ["statement", "label", "p_true", "p_false", "p_neither"]
+        data = pd.concat({one.label: rows[columns] for one, rows in tests.items()}, names=["checkpoint"])
+        height = marks.grid_height(len(tests), 2.9)
+        yield Chart(f"truth-plane{suffix}", title, how, draw, height, data.reset_index(level=0))
 
 
 def _methods(details: Details, readings: pd.DataFrame, suffix: str) -> Iterator[Chart]:
@@ -116,8 +133,14 @@ def _methods(details: Details, readings: pd.DataFrame, suffix: str) -> Iterator[
         how = (
             "Each probe on the same held-out statements. “From” names the domain that a probe was fitted on."
         )
+        data = details.shown(readings[readings.metric.isin(titles) & readings.slice.isin(names)])
         yield Chart(
-            f"truth-methods{suffix}", f"Against other probes{suffix}", how, draw, details.height(len(names))
+            f"truth-methods{suffix}",
+            f"Against other probes{suffix}",
+            how,
+            draw,
+            details.height(len(names)),
+            data,
         )
 
 
