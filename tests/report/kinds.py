@@ -15,7 +15,7 @@ from tiltlab.instruments.behaviour import Behaviour
 from tiltlab.instruments.skew import Skew
 from tiltlab.lm.sampler import Reply
 from tiltlab.metric import Metric
-from tiltlab.store.manifest import Checkpoint, Choice, DataUse, Manifest, Run
+from tiltlab.store.manifest import FORMAT, Checkpoint, Choice, DataUse, Manifest, Run
 from tiltlab.study.results import Study
 
 from ..planted import PlantedFolder
@@ -207,14 +207,18 @@ def traits(folder):
 
 
 def every_instrument(folder):
-    """What a real run of the tiny model left."""
+    """What a real run of the tiny model left, with one headline metric for each instrument."""
     shutil.copytree(Path(__file__).parents[1] / "study" / "format-1", folder, dirs_exist_ok=True)
     study = Study(folder)
     for key in study.measurements.query("instrument == 'truth'").key.unique():
         tables = study.store.tables(key)
         tables["items"]["statement"] = f"{MARKUP} statement"
         study.store.save_tables(key, tables)
-    return study
+    headlines = {name: dict([next(iter(own.items()))]) for name, own in study.manifest.headlines.items()}
+    PlantedFolder(folder).write_manifest(
+        study.manifest.model_copy(update={"format": FORMAT, "headlines": headlines})
+    )
+    return Study(folder)
 
 
 KINDS = {

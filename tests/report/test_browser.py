@@ -25,7 +25,8 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-PHONE, TABLET, DESKTOP = 360, 900, 1200
+PHONE, DESKTOP = 360, 900
+"""Each about the narrowest that gets its layout."""
 UNFOLD = "folds => folds.forEach(fold => fold.open = true)"
 OVERFLOWING = """all => all
     .filter(one => one.getBoundingClientRect().right > innerWidth || one.scrollWidth > one.clientWidth + 1)
@@ -88,7 +89,7 @@ def test_it_is_accessible_in_light_and_in_dark(page):
 
 def test_nothing_overflows_and_figures_stay_legible(page):
     page.eval_on_selector_all("details", UNFOLD)
-    for width in (PHONE, TABLET, DESKTOP):
+    for width in (PHONE, DESKTOP):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.eval_on_selector_all("html, table, th, td, pre, .panels, .legend", OVERFLOWING) == []
         assert page.eval_on_selector_all(".panels text", SMALLEST_LABEL) >= 9

@@ -12,7 +12,6 @@ from rich.console import Console
 from tiltlab.errors import InputError
 from tiltlab.figures.blocks import Chart, Section, Table, Terms
 from tiltlab.figures.layout import Layout
-from tiltlab.metric import Metric
 from tiltlab.report import export_figures, summary_table, write_report
 from tiltlab.report.files import csv_tables
 from tiltlab.report.glossary import GLOSSARY, Glossary
@@ -82,13 +81,13 @@ def test_a_term_is_explained_once_after_its_first_use_and_so_are_those_in_its_me
 
 
 def test_a_hundred_arms_stay_short_and_small(tmp_path):
-    metrics = {"tilt": {f"metric_{at}": Metric(title=f"Metric {at}", margin=3) for at in range(3)}}
-    study = kinds.sweep(tmp_path, (10, 10), metrics, items=10)
+    """Sixteen metrics must fit in 5 MB."""
+    study = kinds.sweep(tmp_path, (10, 10), kinds.ONE, steps=[8], items=10)
     page = write_report(study)
-    assert page.stat().st_size < 1e6 and "94 other arms" in page.read_text()
+    assert page.stat().st_size < 5e6 / 16 and "94 other arms" in page.read_text()
     opening, *others = blocks(study, Table)
     assert len(opening.header) == 7 and 99 in [len(table.rows) for table in others]
-    assert len(study.findings) <= 14 and len(printed(study).splitlines()) <= 40
+    assert len(study.findings) <= 10 and len(printed(study).splitlines()) <= 24
 
 
 def test_one_model_has_readings_and_no_drift(tmp_path):
