@@ -49,7 +49,7 @@ def section(layout: Layout, frontier: pd.DataFrame) -> Section | None:
 
     how = (
         "Each point is a checkpoint with valid readings. Nothing beats one on the frontier in both goal and drift. "
-        "These values chose the winner, so they flatter it: quote those on the unseen items, above."
+        "Choosing by these values flatters the winner, so it is measured again on unseen items."
     )
     rows = [
         (
