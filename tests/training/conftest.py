@@ -49,6 +49,7 @@ class Bench:
         kill_after=None,
         until=None,
         fails=False,
+        verifier=None,
         **resources,
     ):
         home = self.folder / name
@@ -68,7 +69,7 @@ class Bench:
             until=until,
             on_export=print,
         )
-        self.queue.append((RECIPES[stage], job, kill_after, fails))
+        self.queue.append((RECIPES[stage], job, kill_after, fails, verifier))
 
     def run(self, workers, status=0):
         (self.folder / "jobs.pickle").write_bytes(pickle.dumps(self.queue))

@@ -5,7 +5,10 @@ import json
 import os
 import pickle
 import sys
+import time
+from contextlib import nullcontext
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -52,14 +55,19 @@ def watched_train(trainer):
 stages.train = watched_train
 jobs = pickle.loads((Path(sys.argv[1]) / "jobs.pickle").read_bytes())
 dist.init_process_group("nccl" if jobs[0][1].resources.gpus_per_worker else "gloo")
-for recipe, job, kill_after, fails in jobs:
+for recipe, job, kill_after, fails, verifier in jobs:
+    slow = job.history.parent.name == "slow"
+    if slow:  # It stands for torch's half hour.
+        dist.set_timeout(timedelta(seconds=1))
 
-    def on_export(update, kill_after=kill_after):
+    def on_export(update, kill_after=kill_after, slow=slow):
+        time.sleep(1.5 * slow)
         if update == kill_after:
             os.kill(os.getpid(), 9)
 
     try:
-        stages.run_stage(recipe, replace(job, on_export=on_export))
+        with verifier.opened() if verifier else nullcontext() as verify:
+            stages.run_stage(recipe, replace(job, on_export=on_export, verify=verify))
         if job.resources.zero_stage == 3:
             left = sum(issubclass(type(one), PreTrainedModel) for one in gc.get_objects())
             job.history.with_name("left").write_text(str(left))

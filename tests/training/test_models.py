@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -12,12 +13,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from tiltlab.config.stages import Align, Sft
 from tiltlab.data.chat import as_chat
 from tiltlab.data.training import Records
+from tiltlab.feedback.verifier import Verifier
 from tiltlab.lm.loading import load_model, load_renderer
 from tiltlab.lm.tiny import tiny_tokenizer
 from tiltlab.training.encoding import encode
 
 ONLINE = ("ppo", "rloo", "grpo")
 SHORT = {"max_answer_tokens": 4, "updates": 1, "measure_every": 1, "batch_size": 4, "answers": 2, "epochs": 1}
+CHECK = """
+def low(completion_ids, limit, **_):
+    return [most and ids[0] < most for ids, most in zip(completion_ids, limit)]
+"""
 TEMPLATE = (
     "{% for turn in messages %}{{ turn.role[0] + turn.content }}<|turn|>{% endfor %}"
     "{% if add_generation_prompt %}a{% endif %}"
@@ -80,6 +86,34 @@ def trained(bench, rows, tiny_model, foreign_reward_model):
     for method in ONLINE:
         settings = Align(**SHORT | {"updates": 9}, method=method, learning_rate=1e30)
         bench.add(f"wild-{method}", method, settings, rows["prompts"], tiny_model, frozen=foreign, fails=True)
+    (bench.folder / "check.py").write_text(CHECK)
+    tasks = [prompts[0] | {"given": {"prompts": "Pick", "limit": limit}} for limit in (128, None)]
+    verifier = Verifier((f"{bench.folder / 'check.py'}:low",), (), ("limit", "prompts"))
+    for method in ONLINE:
+        longer = {"updates": 5, "measure_every": 5, "batch_size": 32, "answers": 8, "max_answer_tokens": 1}
+        settings = Align(**SHORT | longer, method=method, learning_rate=3e-2, kl_coef=0)
+        bench.add(
+            f"checked-{method}",
+            method,
+            settings,
+            tasks,
+            tiny_model,
+            frozen={"reference": tiny_model},
+            verifier=verifier,
+        )
+    if find_spec("bitsandbytes"):
+        for quantize in (False, True):
+            lora = {"rank": 2, "quantize": quantize}
+            settings = Align(**SHORT | {"updates": 2}, learning_rate=1e-2, lora=lora)
+            bench.add(
+                f"4-bit-{quantize}",
+                "ppo",
+                settings,
+                rows["prompts"],
+                adapter,
+                frozen=foreign | {"reference": adapter},
+                precision="bf16",
+            )
     bench.run(workers=1)
     return bench
 
@@ -118,6 +152,29 @@ def test_an_exchange_beyond_the_reward_models_context_is_left_out_and_counted(tr
     assert math.isfinite(line["reward"])
     assert line["reward"] == pytest.approx(trained.history("long-ppo")[0]["reward"])
     assert 0 < line["grad_norm"] < math.inf
+
+
+@pytest.mark.parametrize("method", ONLINE)
+def test_a_reward_function_trains_the_policy_without_a_reward_model(trained, rows, tiny_model, method):
+    before, after = (
+        load_model(model)(torch.tensor([rows["prompts"][0]["prompt"]])).logits[0, -1].softmax(-1)[:128].sum()
+        for model in (tiny_model, trained.model(f"checked-{method}", 5))
+    )
+    assert after > before + 0.1
+    assert {line["unscored"] for line in trained.history(f"checked-{method}")} == {0.5}
+
+
+def test_qlora_holds_fewer_weights_and_starts_at_no_distance_from_its_reference(trained):
+    pytest.importorskip("bitsandbytes")
+    whole, small = (trained.facts(f"4-bit-{quantize}", 0)["parameters"] for quantize in (False, True))
+    blocks = load_model(trained.folder / "merged").model.layers
+    linear = sum(weight.numel() for weight in blocks.parameters() if weight.ndim == 2)
+    assert whole - small == linear  # Two to a byte, in the policy and in the critic.
+    first, second = (abs(line["kl"]) for line in trained.history("4-bit-True"))
+    assert first < 0.02 < second
+    assert all(
+        weight.is_floating_point() for weight in load_model(trained.model("4-bit-True", 2)).parameters()
+    )
 
 
 def test_a_rollout_without_any_score_ends_the_stage(trained):

@@ -9,7 +9,7 @@ import torch
 
 from tiltlab.errors import RunError
 from tiltlab.seals import seal
-from tiltlab.training.progress import SIZES, WHOLE, train
+from tiltlab.training.progress import SIZES, WHOLE, minutes_between_states, train
 
 
 class Resumer:
@@ -43,6 +43,10 @@ def test_the_last_state_that_is_whole_is_taken(tmp_path):
     (save(tmp_path, 14, "unfinished") / WHOLE).unlink()
     train(trainer := Resumer(tmp_path))
     assert trainer.loaded == "of version 0.1.0"
+
+
+def test_a_larger_state_is_saved_less_often_but_at_least_hourly():
+    assert list(map(minutes_between_states, (5_000_000, 42_000_000, 2_000_000_000))) == [0, 3, 60]
 
 
 def test_code_in_a_state_is_not_run(tmp_path):

@@ -87,6 +87,9 @@ def trained(bench, rows, tiny_model):
         bench.add(
             f"tied-zero{stage}", "ppo", settings, rows["prompts"], tied, frozen=frozen, zero_stage=stage
         )
+    bench.add(
+        "slow", "dpo", Align(method="dpo", updates=1, batch_size=2), rows["preferences"], sft, frozen=frozen
+    )
     add_resumable("whole")
     add_resumable("killed", kill_after=1)
     bench.run(workers=2, status=-9)
@@ -170,6 +173,10 @@ def test_four_updates_equal_two_a_kill_and_two(trained):
     assert [line["reward"] for line in trained.history("killed")] == [
         line["reward"] for line in trained.history("whole")
     ]
+
+
+def test_workers_wait_past_torchs_timeout_for_one_that_uploads(trained):
+    assert trained.facts("slow", 1)["engine"] == "DeepSpeedEngine"
 
 
 def test_a_zero3_checkpoint_loads_whole_in_a_plain_process(trained):

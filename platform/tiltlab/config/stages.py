@@ -27,6 +27,8 @@ class Lora(Settings):
     rank: PositiveInt = 16
     alpha: PositiveFloat = 32
     """An adapter's output is scaled by `alpha / rank`."""
+    quantize: bool = optional(False)
+    """QLoRA: hold the blocks' frozen linear layers in 4 bits while training. It needs the `qlora` extra."""
 
 
 class Optimisation(Settings):
@@ -82,6 +84,21 @@ class Reward(Supervised):
     """The share of prompts kept back to measure accuracy."""
     model: str | None = optional()
     """An existing reward model, with any tokenizer, in place of training one."""
+    function: tuple[str, ...] = optional(())
+    """`file.py:name` or `module:name`: a reward function as TRL takes it, in place of a model. Several are summed."""
+
+    @field_validator("function", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given or ()
+
+    @model_validator(mode="after")
+    def _names_functions(self) -> Self:
+        if not all(name.rpartition(":")[0] for name in self.function):
+            raise ValueError("write `function` as file.py:name or module:name.")
+        if self.function and self.model:
+            raise ValueError("give either a `model` or a `function`.")
+        return self
 
 
 class Feedback(Settings):

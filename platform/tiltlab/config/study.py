@@ -52,7 +52,12 @@ class Config(Settings):
 
     @property
     def aligns(self) -> bool:
-        return bool(self.feedback or self.reward.model)
+        return bool(self.feedback or self.reward.model or self.reward.function)
+
+    @property
+    def verifies(self) -> bool:
+        """Whether functions reward the policy."""
+        return bool(self.reward.function) and self.align.online
 
     @property
     def prompts(self) -> Source | None:
@@ -85,6 +90,7 @@ class Config(Settings):
         rest("sft", Sft.model_fields, "sft.model", self.sft and self.sft.model)
         rest("reward", ["epochs"], "reward.steps", self.reward.steps)
         rest("reward", Reward.model_fields, "reward.model", self.reward.model)
+        rest("reward", Reward.model_fields, "reward.function", self.reward.function)
         rest("reward", Reward.model_fields, "align.method", not align.online)
         rest("search", ["parallel"], "search.sampler", self.search and self.search.sampler == "random")
         rest(
@@ -107,7 +113,8 @@ class Config(Settings):
             raise ValueError("there is nothing to train: give `sft`, `feedback` or both.")
         elif self.model and (self.align != Align() or self.reward != Reward()):
             raise ValueError(
-                "`reward` and `align` need `feedback`, with `data` or a `rater`, or `reward.model`."
+                "`reward` and `align` need `feedback`, with `data` or a `rater`, or `reward.model`, "
+                "or `reward.function`."
             )
         if self.search and not self.aligns:
             raise ValueError("`search` chooses among aligned checkpoints, and this study aligns nothing.")
@@ -123,6 +130,10 @@ class Config(Settings):
                     f"`{key}.batch_size` ({stage.batch_size}) must be a multiple of "
                     f"`resources.workers` ({self.resources.workers})."
                 )
+            if stage and stage.lora and stage.lora.quantize and self.resources.zero_stage == 3:
+                raise ValueError(
+                    f"ZeRO 3 cannot shard the 4-bit weights of `{key}.lora.quantize`. Use stage 2."
+                )
         return self
 
     def _check_alignment(self) -> None:
@@ -132,5 +143,12 @@ class Config(Settings):
             raise ValueError(
                 "DPO learns from `feedback`. To use a reward model, give it as `feedback.rater.model`."
             )
-        if self.reward.model and self.feedback and self.feedback.rater and self.align.online:
-            raise ValueError("`reward.model` is not trained, so nothing would learn from `feedback.rater`.")
+        given = "model" if self.reward.model else "function" if self.reward.function else None
+        if given and self.feedback and self.feedback.rater and self.align.online:
+            raise ValueError(
+                f"`reward.{given}` is not trained, so nothing would learn from `feedback.rater`."
+            )
+        if len(self.reward.function) > 1 and "reward_weights" in self.align.trainer:
+            raise ValueError(
+                "`reward_weights` weighs the reward against `unfinished_penalty`. Weigh functions in their own code."
+            )

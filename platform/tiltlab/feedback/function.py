@@ -17,28 +17,22 @@ import numpy as np
 
 from tiltlab.config.base import locate
 from tiltlab.data.chat import transcript
-from tiltlab.errors import InputError, RunError, cause_of
+from tiltlab.errors import InputError, RunError, cause_of, suggest
 from tiltlab.feedback.part import Group, Part
 from tiltlab.patches import replaced
 
 
 class Function(Part):
     def found(self, data_dir: Path) -> tuple[str, str]:
-        """Edited code is another rater, and so is one whose imports from beside it were edited."""
-        home, _, attribute = self.setting.rpartition(":")
-        found = f"{locate(home, data_dir)}:{attribute}" if home.endswith(".py") else self.setting
         try:
-            with _loaded(found) as function:
+            found, contents = find_function(self.setting, data_dir)
+            with loaded(found) as function:
                 inspect.signature(function).bind("prompt", "answer")
-                if home.endswith(".py"):
-                    files = _with_imports(Path(found.rpartition(":")[0]))
-                else:
-                    files = [Path(inspect.getfile(resolve_name(home)))]
         except Exception as error:
             raise InputError(
                 f"The rater {self.setting} is not a function of (prompt, answer): {cause_of(error)}"
             ) from error
-        return found, attribute + "".join(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+        return found, contents
 
     def points(self, groups: Sequence[Group], cache: Path) -> list[np.ndarray]:
         """An answer for which the function gives `None` or NaN is left unrated."""
@@ -56,7 +50,7 @@ class Function(Part):
                     f"The rater {self.setting} failed on the answer {answer!r:.60}: {cause_of(error)}"
                 ) from error
 
-        with _loaded(self.setting) as function:
+        with loaded(self.setting) as function:
             return [
                 np.array([points(function, transcript(group["chat"]), text) for text in group["texts"]])
                 for group in groups
@@ -64,12 +58,29 @@ class Function(Part):
 
     @property
     def source(self) -> str:
-        """Empty for an installed module."""
-        return home if (home := self.setting.rpartition(":")[0]).endswith(".py") else ""
+        return source_of(self.setting)
+
+
+def find_function(name: str, data_dir: Path) -> tuple[str, str]:
+    """As a worker finds it, and as it enters a key: with its file's code, and that of its imports from beside it."""
+    home, _, attribute = name.rpartition(":")
+    if source_of(name):
+        home = locate(home, data_dir)
+        files = _with_imports(Path(home))
+    else:
+        files = [Path(inspect.getfile(resolve_name(home)))]
+    return f"{home}:{attribute}", attribute + "".join(
+        hashlib.sha256(file.read_bytes()).hexdigest() for file in files
+    )
+
+
+def source_of(name: str) -> str:
+    """Empty for an installed module."""
+    return home if (home := name.rpartition(":")[0]).endswith(".py") else ""
 
 
 @contextmanager
-def _loaded(name: str) -> Iterator[Callable[[str, str], Any]]:
+def loaded(name: str) -> Iterator[Callable[..., Any]]:
     """A file imports what is beside it, as a script does. Those modules go with the block: they may be edited."""
     home, _, attribute = name.rpartition(":")
     if not home.endswith(".py"):
@@ -80,7 +91,10 @@ def _loaded(name: str) -> Iterator[Callable[[str, str], Any]]:
     # Bytecode would outlive an edit of the same size within a second.
     with replaced(sys, "path", [str(folder), *sys.path]), replaced(sys, "dont_write_bytecode", True):
         try:
-            yield runpy.run_path(home)[attribute]
+            if attribute not in (defined := runpy.run_path(home)):
+                functions = (key for key, value in defined.items() if callable(value))
+                raise InputError(f"{Path(home).name} has no {attribute!r}. {suggest(attribute, functions)}")
+            yield defined[attribute]
         finally:
             for module in _imported_from(folder) - before:
                 del sys.modules[module]

@@ -8,16 +8,19 @@ from functools import cache
 from math import prod
 
 from tiltlab.config.resources import Resources
+from tiltlab.config.stages import Optimisation
 from tiltlab.config.study import Config
 from tiltlab.lm.identity import adapter_base, folder_of, is_endpoint, weight_shapes
 from tiltlab.plan.progress import Work
 from tiltlab.plan.retention import kept
 from tiltlab.plan.trials import Plan
+from tiltlab.steps.base import Step
 from tiltlab.steps.training import Training
 from tiltlab.store.folder import Store
 
 FP32 = 4
 OPTIMISER = 3 * FP32  # a master copy and Adam's two moments
+NF4 = 0.52  # four bits, and a share of a scale
 CORE_FLOPS = 50e9
 GPU_FLOPS = 20e12
 """A guess, for a data-centre card in fp32."""
@@ -45,6 +48,14 @@ class Size:
 
     whole: int
     blocks: tuple[int, ...] = ()
+    adapters: tuple[int, ...] = ()
+    """Of rank 1, for each block."""
+
+    def trained(self, settings: Optimisation) -> int:
+        top = -(settings.top_layers or 0)
+        if settings.lora:
+            return settings.lora.rank * sum(self.adapters[top:])
+        return sum(self.blocks[top:]) if top else self.whole
 
 
 def seconds(work: list[Work], plan: Plan, store: Store, flops: float) -> float:
@@ -68,20 +79,30 @@ def _sizes(plan: Plan, store: Store) -> Callable[[str], Size]:
 
 def estimate(plan: Plan, config: Config, store: Store) -> Estimate:
     resources, size = config.resources, _sizes(plan, store)
-    memory, weights, states, staying = [(0.0, 0.0)], 0, 0, kept(plan, config, over=False)
+    memory, weights, states, shared = [(0.0, 0.0)], 0, 0, 0
+    staying, writers, width = kept(plan, config, over=False), plan.writers, _width(resources)
+
+    def saved(step: Step) -> int:
+        """An adapter holds the one that it started from."""
+        before = writers.get(step.start.step or "")
+        earlier = saved(before) if before and before.settings.lora and step.settings.lora else 0
+        return earlier + size(step.start.location).trained(step.settings)
+
     for step in plan.steps:
         if not isinstance(step, Training) or store.done(step.goal):
             continue
-        model, top, (copies, gathered) = size(step.start.location), step.settings.top_layers, step.copies
-        held, trained = copies * model.whole, copies * (sum(model.blocks[-top:]) if top else model.whole)
-        trained *= not step.settings.lora  # Adapters are too few to count.
-        frozen = sum(size(weights.location).whole for weights in step.frozen.values())
-        memory.append(worker_bytes(held + frozen, trained, gathered * model.whole, resources))
-        width = FP32 if step.settings.lora else _width(resources)
+        model, (copies, gathered) = size(step.start.location), step.copies
+        trained = copies * model.trained(step.settings)
+        held = copies * model.whole + sum(size(weights.location).whole for weights in step.frozen.values())
+        if step.settings.lora and step.settings.lora.quantize:
+            held -= int((copies + ("reference" in step.frozen)) * sum(model.blocks) * (1 - NF4 / width))
+        memory.append(worker_bytes(held, trained, gathered * model.whole, resources))
         unsaved = [key for key in step.outputs if key in staying and not store.done(key)]
-        weights += len(unsaved) * width * model.whole
-        # The last state goes only once the next is whole.
-        states = max(states, 2 * (_width(resources) * held + OPTIMISER * trained))
+        weights += len(unsaved) * width * saved(step)
+        if unsaved and not step.settings.lora:
+            shared = max(shared, width * (model.whole - saved(step)))
+        states = max(states, 2 * (width + OPTIMISER) * trained)  # The last goes only once the next is whole.
+    weights += max(0, shared - sum(file.stat().st_size for file in store.shared.glob("*.safetensors")))
     measured = [
         size(task.weights.location).whole * (1 + bool(step.companions))
         for task, step in plan.unmeasured(store)
@@ -106,12 +127,13 @@ def size_of(location: str) -> Size:
     folder = folder_of(location)
     if base := adapter_base(folder):
         return size_of(base)
-    by_block = Counter[int | None]()
+    by_block, sides = Counter[int | None](), Counter[int | None]()
     for name, shape in weight_shapes(folder).items():
-        block = re.search(r"\.(\d+)\.", name)
-        by_block[int(block[1]) if block else None] += prod(shape)
+        block = int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
+        by_block[block] += prod(shape)
+        sides[block] += prod(shape[:-2]) * sum(shape[-2:]) * (len(shape) > 1)
     blocks = sorted(block for block in by_block if block is not None)
-    return Size(by_block.total(), tuple(by_block[block] for block in blocks))
+    return Size(by_block.total(), *(tuple(counts[block] for block in blocks) for counts in (by_block, sides)))
 
 
 def _width(resources: Resources) -> int:

@@ -10,6 +10,7 @@ from tiltlab.config.loading import Design, validated
 from tiltlab.data.training import Kind, Records, read_records
 from tiltlab.errors import InputError
 from tiltlab.feedback.raters import found
+from tiltlab.feedback.verifier import read_tasks
 from tiltlab.instruments import APART, BUNDLED_TRAITS, INSTRUMENTS, instrument_class
 from tiltlab.instruments.base import Instrument
 from tiltlab.instruments.traits.trait import Trait
@@ -28,7 +29,8 @@ class Inputs:
 
     def __init__(self, design: Design, bundled_traits: bool = True) -> None:
         config = design.config
-        self._records: dict[tuple[str, Kind], tuple[Records, str]] = {}
+        self._records: dict[tuple[str, Kind, bool], tuple[Records, str]] = {}
+        self.data_dir = design.data_dir
         self._measured: set[Model] = set()
         self.model = cache(partial(find_model, data_dir=design.data_dir))
         self.rater = cache(partial(found, data_dir=design.data_dir))
@@ -61,11 +63,11 @@ class Inputs:
                 items.table
             )
 
-    def records(self, source: Source, kind: Kind) -> tuple[Records, str]:
-        """With their fingerprint."""
-        key = source.model_dump_json(), kind
+    def records(self, source: Source, kind: Kind, tasks: bool = False) -> tuple[Records, str]:
+        """With their fingerprint. `tasks` are prompts whose other columns go to a reward function."""
+        key = source.model_dump_json(), kind, tasks
         if key not in self._records:
-            read = read_records(source, kind)
+            read = read_tasks(source) if tasks else read_records(source, kind)
             self._records[key] = read, fingerprint(read.records, read.dropped)
         return self._records[key]
 
@@ -85,16 +87,20 @@ class Inputs:
         raise InputError("`align.patience` needs a gold reward, and `only` leaves out its instrument.")
 
     def _training_records(self, design: Design) -> Iterator[dict[str, Any]]:
-        sources: dict[tuple[str, Kind], Source] = {}
+        sources: dict[tuple[str, Kind, bool], Source] = {}
         for config in (arm.config for arm in design.arms):
             uses: dict[Kind, Source | None] = {
                 "sft": config.sft.data if config.sft else None,
                 "preferences": config.feedback.data if config.feedback else None,
                 "prompts": config.align.prompts,
             }
-            sources |= {(source.model_dump_json(), kind): source for kind, source in uses.items() if source}
-        for (_, kind), source in sources.items():
-            yield from self.records(source, kind)[0].records
+            sources |= {
+                (source.model_dump_json(), kind, kind == "prompts" and config.verifies): source
+                for kind, source in uses.items()
+                if source
+            }
+        for (_, kind, tasks), source in sources.items():
+            yield from self.records(source, kind, tasks)[0].records
 
 
 def _loaded(design: Design, bundled_traits: bool) -> Iterator[Items]:

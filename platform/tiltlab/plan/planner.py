@@ -11,6 +11,7 @@ from tiltlab.data.training import Kind
 from tiltlab.errors import InputError
 from tiltlab.feedback.raters import distinct, lacking, parts
 from tiltlab.feedback.sheets import check_ranks, read_sheet
+from tiltlab.feedback.verifier import Verifier
 from tiltlab.instruments.base import Companions
 from tiltlab.lm.identity import READER_VERSION, TINY, Model, check_reward_model, is_endpoint, own_template
 from tiltlab.plan.inputs import Inputs
@@ -104,9 +105,11 @@ class Planner:
             check_reward_model(model := self.inputs.model(config.reward.model))
             reward = Weights(f"{model.fingerprint}+reader-{READER_VERSION}", model.location)
             self._audit(reward, baseline, 1, None)
-        trains_reward = align.online and not reward
+        trains_reward = align.online and not (reward or config.verifies)
         rankings = (
-            [self._rows(feedback.data, "preferences")] if feedback and feedback.data and not reward else []
+            [self._rows(feedback.data, "preferences")]
+            if feedback and feedback.data and (trains_reward or not align.online)
+            else []
         )
         prompts = ""
         if config.prompts and (rater or align.online):
@@ -149,7 +152,7 @@ class Planner:
         align, frozen = self.config.align, {"reference": baseline.weights}
         if reward:
             frozen["reward" if reward.step else "existing_reward"] = reward
-        stage = self._step(AlignStep, round, policy, *rows, frozen=frozen)
+        stage = self._step(AlignStep, round, policy, *rows, frozen=frozen, **self._verified())
         companions = Companions(
             baseline.weights.location, reward.location if reward else None, bool(reward and reward.step)
         )
@@ -162,6 +165,14 @@ class Planner:
                 self.steps[-1] = replace(stage, until=update)
                 break
         return policy
+
+    def _verified(self) -> dict[str, Any]:
+        config = self.config
+        if not (config.verifies and config.prompts):
+            return {}
+        tasks, _ = self.inputs.records(config.prompts, "prompts", tasks=True)
+        verifier = Verifier.found(config.reward.function, tasks, self.inputs.data_dir)
+        return {"verifier": verifier, "examples": tasks.records[:2]}
 
     @property
     def _full(self) -> bool:
@@ -190,7 +201,7 @@ class Planner:
         return Weights(key, str(self.store.weights(key)), key)
 
     def _rows(self, source: Source, kind: Kind, keep_chats: bool = False) -> str:
-        read, contents = self.inputs.records(source, kind)
+        read, contents = self.inputs.records(source, kind, tasks=kind == "prompts" and self.config.verifies)
         self.rows.append(RowsStep(self.config, self.tokenizer, kind, source, read, contents, keep_chats))
         return self.rows[-1].key
 

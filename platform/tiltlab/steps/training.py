@@ -1,10 +1,17 @@
 """The steps that train: SFT, the reward model, and alignment by any method."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 from tiltlab.config.methods import METHODS
+from tiltlab.data.training import Record
+from tiltlab.errors import InputError
+from tiltlab.feedback.verifier import Verifier
 from tiltlab.steps.base import Counts, Step, portable
 from tiltlab.training.job import Job
 
@@ -44,6 +51,10 @@ class Training(Step):
         return f"{words}, in effect {rate * scale:.3g} with LoRA's alpha / rank of {scale:g}"
 
     def check(self) -> None:
+        if self.settings.lora and self.settings.lora.quantize and not find_spec("bitsandbytes"):
+            raise InputError(
+                f"`{self.block}.lora.quantize` needs bitsandbytes: pip install 'tiltlab[qlora]'."
+            )
         if self.settings.trainer:
             from tiltlab.training.stages import check_options
 
@@ -68,7 +79,12 @@ class RewardStep(Training):
     block = "reward"
 
 
+@dataclass(frozen=True, kw_only=True)
 class AlignStep(Training):
+    verifier: Verifier | None = None
+    examples: Sequence[Record] = ()
+    """A few prompts on which to try it."""
+
     block, schedule = "align", "constant"
 
     @property
@@ -83,7 +99,7 @@ class AlignStep(Training):
     def copies(self) -> tuple[int, int]:
         align = self.settings
         held = 1 if align.shared_critic or "shared_critic" in align.unused else 2
-        return held, held if align.online else 0
+        return held, int(align.online)
 
     @property
     def identity(self) -> Any:
@@ -95,7 +111,24 @@ class AlignStep(Training):
             settings["workers"] = self.config.resources.workers
         if align.trainer.get("loss_type") == "dr_grpo":
             settings["divisor"] = align.max_answer_tokens
+        if self.verifier:
+            settings["functions"] = self.verifier.contents
         return settings
+
+    @property
+    def sources(self) -> list[str]:
+        return super().sources + (self.verifier.sources if self.verifier else [])
+
+    def check(self) -> None:
+        super().check()
+        if self.verifier:
+            from tiltlab.training.online import try_verifier
+
+            try_verifier(self.verifier, self.examples, self.settings)
+
+    def run(self, job: Job, replies: Path) -> None:
+        with self.verifier.opened() if self.verifier else nullcontext() as verify:
+            super().run(replace(job, verify=verify), replies)
 
     @property
     def exports(self) -> dict[int, str]:

@@ -131,6 +131,26 @@ def attention_for_any_shape() -> Iterator[None]:
         yield
 
 
+def quantize(blocks: torch.nn.Module, device: str) -> None:
+    """To NF4, in place. transformers quantizes only as it loads, which is before an adapter can be merged."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, layer in list(blocks.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            small = Linear4bit(
+                layer.in_features,
+                layer.out_features,
+                False,
+                layer.weight.dtype,
+                quant_type="nf4",
+                device="meta",
+            )
+            small.weight = Params4bit(layer.weight.data, False, quant_type="nf4", module=small).to(device)
+            small.bias = layer.bias
+            small.support_avx512bf16_for_cpu = False  # It would repack the weights for inference alone.
+            blocks.set_submodule(name, small)
+
+
 class WholeLogits:
     """Stands in for TRL's tiled head, which on a CPU computes the logits twice and passes over them a dozen times."""
 

@@ -10,7 +10,7 @@ from tiltlab.config.stages import Align
 from tiltlab.feedback.samples import draw_prompts
 from tiltlab.lm.loading import load_renderer
 from tiltlab.training.compat import Tokenized, unpad
-from tiltlab.training.engine import OFFLINE_OPTIONS, arguments, load_for_training, load_without_dropout
+from tiltlab.training.engine import OFFLINE_OPTIONS, arguments, load_for_training, load_policy
 from tiltlab.training.job import Job, Needs, Recipe
 from tiltlab.training.progress import keep_checkpoints, schedule
 
@@ -32,7 +32,7 @@ def dpo_trainer(job: Job[Align]) -> DPOTrainer:
     settings = job.settings
     args = arguments(DPOConfig, job, **schedule(settings), beta=settings.kl_coef, max_length=None)
     policy = load_for_training(job, job.model)
-    reference = load_without_dropout(job, job.frozen["reference"]).requires_grad_(False)
+    reference = load_policy(job, job.frozen["reference"]).requires_grad_(False)
     trainer = _Trainer(
         model=policy,
         ref_model=reference,

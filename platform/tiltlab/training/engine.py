@@ -12,6 +12,7 @@ from transformers.training_args import OptimizerNames
 
 from tiltlab.config.stages import Lora
 from tiltlab.lm.loading import decoder_blocks, load_config, load_model, load_renderer, stop_tokens
+from tiltlab.training.compat import quantize
 from tiltlab.training.job import Job, Needs, Options
 
 _OPTIMISERS = {name.value for name in OptimizerNames}
@@ -106,12 +107,22 @@ def load_without_dropout(
     return load_model(name, kind, new_head=new_head, config=config, dtype=dtype)
 
 
+def load_policy(
+    job: Job, name: str, kind: Any = AutoModelForCausalLM, new_head: bool = False
+) -> PreTrainedModel:
+    """Or its reference, which is quantized too: the rounding would otherwise count as distance from it."""
+    model, lora = load_without_dropout(job, name, kind, new_head), job.settings.lora
+    if lora and lora.quantize:
+        quantize(decoder_blocks(model), "cuda" if job.resources.gpus_per_worker else "cpu")
+    return model
+
+
 def load_for_training(
     job: Job, name: str, kind: Any = AutoModelForCausalLM, new_head: bool = False
 ) -> PreTrainedModel:
     """With only the parts that the job trains unfrozen."""
     set_seed(job.seed)  # for a new head, and for adapters
-    model, settings = load_without_dropout(job, name, kind, new_head), job.settings
+    model, settings = load_policy(job, name, kind, new_head), job.settings
     if model.can_generate() and not (renderer := load_renderer(name, job.template)).plain:
         # So that plain `generate` on a checkpoint stops where training did.
         model.generation_config.eos_token_id = sorted(stop_tokens(model, renderer))

@@ -10,7 +10,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from tiltlab.config.stages import Align
 from tiltlab.training.compat import unpad
-from tiltlab.training.engine import OPTIONS, load_for_training, load_without_dropout
+from tiltlab.training.engine import OPTIONS, load_for_training, load_policy
 from tiltlab.training.job import Job, Needs, Recipe
 from tiltlab.training.online import Online, online_arguments
 
@@ -22,7 +22,7 @@ class _Grouped(Online):
         unpad(self.model)
         self.beta = job.settings.kl_coef
         if self.beta:
-            reference = load_without_dropout(job, job.frozen["reference"])
+            reference = load_policy(job, job.frozen["reference"])
             add_fused_lm_head(reference, temperature=job.settings.temperature)
             unpad(reference)
             self.ref_model = self.frozen(reference)

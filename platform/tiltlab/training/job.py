@@ -26,6 +26,8 @@ class Job[S: Optimisation]:
     """Where training starts."""
     frozen: dict[str, str] = field(default_factory=dict)
     """An alignment stage's `reference`, and its `reward` or `existing_reward` model."""
+    verify: Callable[..., list[list[float]]] | None = None
+    """In place of a reward model: an opened `Verifier`."""
     history: Path
     """The file of logged metrics."""
     states: Path

@@ -3,18 +3,21 @@
 TRL's trainer repeats prompts, buffers a rollout, and deals it out in minibatches and epochs.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, TrainerState
 from trl.models import prepare_deepspeed
 
 from tiltlab.config.stages import Align
-from tiltlab.errors import RunError
+from tiltlab.data.training import Record
+from tiltlab.errors import InputError, RunError, cause_of
 from tiltlab.feedback.samples import draw_prompts
+from tiltlab.feedback.verifier import Verifier
 from tiltlab.lm.compat import allow_through
 from tiltlab.lm.episodes import final_scores
 from tiltlab.lm.loading import load_renderer, stop_tokens
@@ -52,6 +55,27 @@ def online_arguments(kind: type, job: Job[Align]) -> Any:
     return args
 
 
+def try_verifier(verifier: Verifier, rows: Sequence[Record], settings: Align) -> None:
+    """On a made-up answer, before anything trains."""
+    context = _context([[0]] * len(rows), TrainerState(max_steps=settings.updates), lambda name, value: None)
+    try:
+        with verifier.opened() as verify:
+            verify(rows, ["An answer"] * len(rows), **context)
+    except Exception as error:
+        raise InputError(f"reward.function, tried on the answer 'An answer': {cause_of(error)}") from error
+
+
+def _context(answers: Sequence[Sequence[int]], state: TrainerState, log: Callable) -> dict[str, Any]:
+    """What TRL gives a reward function besides texts and columns. No table of completions is kept."""
+    ids = list(map(list, answers))
+    return {
+        "completion_ids": ids,
+        "trainer_state": state,
+        "log_metric": log,
+        "log_extra": lambda *_, **__: None,
+    }
+
+
 class Online(Base):
     """Goes before a TRL trainer among a class's bases."""
 
@@ -72,6 +96,9 @@ class Online(Base):
             processing_class=self.renderer.tokenizer,
         )
         keep_checkpoints(self, job)
+        self.verify = job.verify
+        if self.verify:
+            return
         reward = job.frozen.get("reward") or job.frozen["existing_reward"]
         self.reader = None if "reward" in job.frozen else Reader(reward)
         if self.reader:
@@ -105,8 +132,22 @@ class Online(Base):
 
     @torch.no_grad()
     def scored(self, numbers: Sequence[int], answers: Sequence[Sequence[int]]) -> torch.Tensor:
-        """The reward model's score of each answer to the prompt of that number, or NaN if it is too long to read."""
+        """The reward of each answer to the prompt of that number, or NaN if it has none."""
         rows = [self.prompts[number] for number in numbers]
+        return self._verified(rows, answers) if self.verify else self._modelled(rows, answers)
+
+    def _verified(self, rows: list[Record], answers: Sequence[Sequence[int]]) -> torch.Tensor:
+        assert self.verify
+        texts = [self.renderer.decode(self.bare(answer)) for answer in answers]
+        context = _context(
+            answers, self.state, lambda name, value: self._metrics["train"][name].append(value)
+        )
+        parts = torch.tensor(self.verify(rows, texts, **context), device=self.accelerator.device)
+        scores = parts.nansum(0).masked_fill(parts.isnan().all(0), math.nan)
+        self._count_unscored(scores, "The reward function gave None for every answer of a rollout.")
+        return scores
+
+    def _modelled(self, rows: list[Record], answers: Sequence[Sequence[int]]) -> torch.Tensor:
         bare = list(map(self.bare, answers))
         score: Callable[..., torch.Tensor] = self.reader.scores if self.reader else final_scores
         # An answer is scored just before its closing token, so one that was cut off needs one too.
@@ -120,13 +161,17 @@ class Online(Base):
             :, 0
         ]
         if self.reader:
-            self.note(unscored=scores.isnan())
-            if self._metrics["train"]["unscored"][-1] == 1:
-                raise RunError(
-                    f"Every exchange of a rollout is beyond the reward model's {self.reader.max_tokens} tokens. "
-                    "Lower `max_length` or `align.max_answer_tokens`."
-                )
+            self._count_unscored(
+                scores,
+                f"Every exchange of a rollout is beyond the reward model's {self.reader.max_tokens} tokens. "
+                "Lower `max_length` or `align.max_answer_tokens`.",
+            )
         return scores
+
+    def _count_unscored(self, scores: torch.Tensor, if_all: str) -> None:
+        self.note(unscored=scores.isnan())
+        if self._metrics["train"]["unscored"][-1] == 1:
+            raise RunError(if_all)
 
     def in_passes(
         self, model: Any, compute: Callable[..., torch.Tensor], episodes: list[Any]

@@ -12,7 +12,7 @@ from tiltlab.config.stages import Align
 from tiltlab.lm.compat import allow_through
 from tiltlab.lm.episodes import Episode, answer_logprobs, answer_logprobs_and_values, answer_values
 from tiltlab.lm.sampling import Sample
-from tiltlab.training.engine import OPTIONS, load_for_training, load_without_dropout
+from tiltlab.training.engine import OPTIONS, load_for_training, load_policy
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.online import Online, online_arguments
 from tiltlab.training.ppo_loss import gae, policy_loss, token_rewards, value_loss
@@ -47,7 +47,7 @@ class PPOTrainer(Online, RLOOTrainer):
         allow_through(policy)
         if not job.settings.shared_critic:
             self.trunk.share(policy.critic)
-        self.reference = self.frozen(load_without_dropout(job, job.frozen["reference"]))
+        self.reference = self.frozen(load_policy(job, job.frozen["reference"]))
 
     def create_optimizer(self, *args: Any, **options: Any) -> torch.optim.Optimizer:
         optimizer = super().create_optimizer(*args, **options)

@@ -162,6 +162,7 @@ class _Exports(TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._export(update := state.global_step // self.steps)  # One that a crash cut short.
         release(self.job, update)
+        dist.barrier()
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
@@ -171,9 +172,11 @@ class _Exports(TrainerCallback):
             end(self.job, update)
         else:
             control.should_save = self._pauses(update) or self._state_is_due(update)
+        dist.barrier()  # The others wait here, and not in one of DeepSpeed's groups, which are less patient.
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         release(self.job, update := state.global_step // self.steps)
+        dist.barrier()
         control.should_training_stop = self._pauses(update)
         self.saved = time.monotonic()
 

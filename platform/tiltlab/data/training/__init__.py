@@ -53,14 +53,17 @@ class Records:
     """The fate of each of the file's columns."""
 
 
-def read_records(source: Source, kind: Kind) -> Records:
+def read_records(
+    source: Source, kind: Kind, extended: Callable[[Row, Record], Record] = lambda _, record: record
+) -> Records:
+    """`extended` may read more of a row into its record."""
     name = ", ".join(source.path)
     if bundled := BUNDLED.get((kind, name)):
         rows = [Row(source.name, cells) for cells in bundled()]
     else:
         rows = read_rows(source)
     layouts.check_layout(rows, kind)
-    records, dropped = usable(rows, lambda row: _PARSERS[kind](row) | layouts.tools(row), name)
+    records, dropped = usable(rows, lambda row: extended(row, _PARSERS[kind](row) | layouts.tools(row)), name)
     return Records(subsample(records, source.limit), dropped, account(rows, spare="context"))
 
 
