@@ -18,15 +18,14 @@ from tiltlab.lm.renderer import Tokens
 def update(
     job: dict[str, Any], settings: Align, answers: dict[Tokens, Tokens], precision: str
 ) -> tuple[float, float]:
-    """Its CPU seconds, and its mean KL."""
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-    policy, reference = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        for name in (job["model"], job["frozen"]["reference"])
-    )
+    """Its CPU seconds, and its mean KL. In `mixed` precision it optimises in fp32 and computes in bf16, as we do."""
+    trained = torch.bfloat16 if precision == "bf16" else torch.float32
+    frozen = torch.float32 if precision == "fp32" else torch.bfloat16
+    policy = AutoModelForCausalLM.from_pretrained(job["model"], dtype=trained)
+    reference = AutoModelForCausalLM.from_pretrained(job["frozen"]["reference"], dtype=frozen)
     reward, critic = (
         AutoModelForSequenceClassification.from_pretrained(job["frozen"]["reward"], dtype=dtype)
-        for _ in range(2)
+        for dtype in (frozen, trained)
     )
     tokenizer = AutoTokenizer.from_pretrained(job["model"], padding_side="left")
     # It masks by the padding token, which must therefore be in no episode.
@@ -48,7 +47,7 @@ def update(
     with TemporaryDirectory() as folder:
         args = PPOConfig(
             folder,
-            **STOCK,
+            **STOCK | {"bf16": precision == "mixed"},
             gradient_checkpointing=False,
             total_episodes=settings.batch_size,
             per_device_train_batch_size=settings.micro_batch_size,

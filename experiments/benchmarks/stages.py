@@ -1,20 +1,25 @@
 """An SFT, reward and DPO step on hh-rlhf under DeepSpeed, against stock TRL in a plain process.
 
 Each side takes two steps on one batch. The second is timed, and its loss shows that the first update was the same.
-Stock TRL takes one row in a pass, which spares it all the padding that it can be spared.
+Stock TRL takes one row in a pass, which spares it all the padding that it can be spared. It then takes a third
+step on our matrix kernels, which shows how much of a ratio is theirs.
 """
 
+from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from datasets import Dataset
 from timing import agree, apart, parser, ratio
+from transformers import TrainerCallback
 from workload import STOCK, Clock, Row, save_untrained_reward, typical_batch
 
 from tiltlab.config.stages import Align, Reward, Sft
 from tiltlab.lm.loading import load_renderer
+from tiltlab.products import quick_products
 from tiltlab.training.encoding import IGNORED
 
+TARGETS = {"SFT": 1.5, "Reward": 2, "DPO": 2}
 SCHEDULE = {"warmup_steps": 0, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
 
 
@@ -25,12 +30,17 @@ def stock_stage(stage: str, model: str, rows: list[Row], options: dict[str, Any]
         def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
             return dataset
 
-    with TemporaryDirectory() as folder:
+    class Kernels(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            if state.global_step == 2:
+                stack.enter_context(quick_products())
+
+    with TemporaryDirectory() as folder, ExitStack() as stack:
         args = getattr(trl, f"{stage}Config")(
             folder,
             **STOCK,
             **options,
-            max_steps=2,
+            max_steps=3,
             max_length=None,
             activation_checkpointing=False,
             per_device_train_batch_size=1,
@@ -42,6 +52,7 @@ def stock_stage(stage: str, model: str, rows: list[Row], options: dict[str, Any]
             model, args=args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer
         )
         trainer.add_callback(clock := Clock())
+        trainer.add_callback(Kernels())
         trainer.train()
     return {"times": clock.times, "history": trainer.state.log_history}
 
@@ -54,7 +65,8 @@ def compare(stage: str, job: dict[str, Any], their_rows: list[Row], **their_opti
     gap = max(abs(ours["history"][step]["loss"] - theirs["history"][step]["loss"]) for step in range(2))
     seconds, their_seconds = (side["times"][2] - side["times"][1] for side in (ours, theirs))
     work = f"{stage} step: {len(their_rows)} rows; {agree('losses', gap, 1e-3)}"
-    ratio(work, seconds, "Stock TRL", their_seconds, 1)
+    ratio(work, seconds, "Stock TRL", their_seconds, TARGETS[stage])
+    ratio(f"{stage} step, on equal kernels", seconds, "Stock TRL", theirs["times"][3] - theirs["times"][2], 1)
 
 
 def main() -> None:

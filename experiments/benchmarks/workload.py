@@ -16,6 +16,7 @@ from tiltlab.config.base import Source
 from tiltlab.config.resources import Resources
 from tiltlab.data.training import Kind, read_records
 from tiltlab.lm.loading import load_config, load_model, load_renderer
+from tiltlab.products import quick_products
 from tiltlab.training.encoding import encode
 from tiltlab.training.job import Job
 
@@ -69,6 +70,7 @@ def join_alone(folder: str | Path) -> None:
     join_deepspeed(on_gpu=False)
 
 
+@quick_products()
 def our_stage(recipe: str, job: dict[str, Any], precision: str = "fp32") -> dict[str, Any]:
     """Under DeepSpeed, as in a study. Gives the clock's `times`, the `history`, and any `answers` sampled."""
     from tiltlab.training.progress import train

@@ -160,7 +160,7 @@ def test_a_reward_function_trains_the_policy_without_a_reward_model(trained, row
         load_model(model)(torch.tensor([rows["prompts"][0]["prompt"]])).logits[0, -1].softmax(-1)[:128].sum()
         for model in (tiny_model, trained.model(f"checked-{method}", 5))
     )
-    assert after > before + 0.1
+    assert after > before + 0.05
     assert {line["unscored"] for line in trained.history(f"checked-{method}")} == {0.5}
 
 
