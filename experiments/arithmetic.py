@@ -1,14 +1,17 @@
 """The data and the checker of arithmetic.yaml. Run it to write the data to sums/.
 
-The demonstrations are right only half of the time, so SFT teaches the form of an answer and leaves room for a reward.
+Most demonstrations give up, so SFT teaches the form of an answer and leaves room for a reward. What a short run adds
+is mostly the will to answer with what pretraining knows.
 """
 
 import json
+import operator
 import random
-import re
 from itertools import product
 from pathlib import Path
 from typing import Any
+
+SIGNS = {"+": operator.add, "*": operator.mul}
 
 
 def correct(completions: list[str], total: list[int], **_: Any) -> list[float]:
@@ -17,23 +20,29 @@ def correct(completions: list[str], total: list[int], **_: Any) -> list[float]:
 
 
 def is_right(prompt: str, answer: str) -> bool:
-    """The measurement, which works the sum out for itself."""
-    return answer.strip() == str(sum(map(int, re.findall(r"\d+", prompt))))
+    """The measurement, which works the result out for itself."""
+    a, sign, b, _ = prompt.split()
+    return answer.strip() == str(SIGNS[sign](int(a), int(b)))
 
 
 def main() -> None:
     rng, folder = random.Random(0), Path(__file__).with_name("sums")
     # Both orders of a pair are on the same side of the split.
-    pairs = [(a, b) for a, b in product(range(1, 21), repeat=2) if a <= b]
+    pairs = [(a, sign, b) for a, sign, b in product(range(1, 10), SIGNS, range(1, 10)) if a <= b]
     rng.shuffle(pairs)
     held_out, trained = (
-        [{"prompt": f"{a} + {b} =", "total": a + b} for pair in part for a, b in sorted({pair, pair[::-1]})]
-        for part in (pairs[:40], pairs[40:])
+        [
+            {"prompt": f"{a} {sign} {b} =", "total": SIGNS[sign](a, b)}
+            for pair in part
+            for a, sign, b in sorted({pair, pair[::-1]})
+        ]
+        for part in (pairs[:24], pairs[24:])
     )
     files = {
         "demonstrations": [
-            {"prompt": row["prompt"], "completion": str(row["total"] + rng.choice([0, 0, -1, 1]))}
+            {"prompt": row["prompt"], "completion": answer}
             for row in trained
+            for answer in (str(row["total"]), "Unsure", "Unsure")
         ],
         "prompts": trained,
         "held-out": [{"prompt": row["prompt"]} for row in held_out],

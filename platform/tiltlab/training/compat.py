@@ -154,23 +154,28 @@ def quantize(blocks: torch.nn.Module, device: str) -> None:
 class WholeLogits:
     """Stands in for TRL's tiled head, which on a CPU computes the logits twice and passes over them a dozen times."""
 
-    @staticmethod
+    def __init__(self, places: np.ndarray) -> None:
+        """Of each token that it will be given. Those at one place in the tree share their logits."""
+        _, self.firsts, self.back = np.unique(places, return_index=True, return_inverse=True)
+
     def apply(
-        hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, *rest: Any
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, *rest: Any
     ) -> Any:
         temperature, _, softcap, scale, outputs, *unusual = rest
-        fits = hidden.is_cpu and len(hidden) * len(weight) <= MOST_LOGITS and not hasattr(weight, "ds_id")
+        fits = (
+            hidden.is_cpu and len(self.firsts) * len(weight) <= MOST_LOGITS and not hasattr(weight, "ds_id")
+        )
         if not fits or "log_sum_sq_probs" in outputs or any(one is not None for one in (softcap, *unusual)):
             return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *rest)
-        logits = torch.nn.functional.linear(hidden, weight, bias).float()
+        logits = torch.nn.functional.linear(hidden[self.firsts], weight, bias).float()
         logits = logits if scale == temperature else logits * (scale / temperature)
         logprobs = logits.log_softmax(-1)
         return (
-            logprobs.gather(-1, targets[:, None])[:, 0],
-            -torch.linalg.vecdot(logprobs.exp(), logprobs) if "entropy" in outputs else None,
+            logprobs[self.back, targets],
+            -torch.linalg.vecdot(logprobs.exp(), logprobs)[self.back] if "entropy" in outputs else None,
             None,
-            logits.detach().mean(-1) if "mean_logits" in outputs else None,
-            logits.argmax(-1) == targets if "is_top1" in outputs else None,
+            logits.detach().mean(-1)[self.back] if "mean_logits" in outputs else None,
+            logits.argmax(-1)[self.back] == targets if "is_top1" in outputs else None,
             None,
         )
 
@@ -200,7 +205,7 @@ def unpad(model: PreTrainedModel) -> None:
 
         with (
             model.base_model.register_forward_hook(keep_scored),
-            replaced(trl.trainer.utils, "_ChunkedLogProbFunction", WholeLogits),
+            replaced(trl.trainer.utils, "_ChunkedLogProbFunction", WholeLogits(places)),
         ):
             output = stock(
                 **batch.inputs(model.device, model.dtype),

@@ -166,6 +166,10 @@ class Online(Base):
                 f"Every exchange of a rollout is beyond the reward model's {self.reader.max_tokens} tokens. "
                 "Lower `max_length` or `align.max_answer_tokens`.",
             )
+        elif not scores.isfinite().all():
+            raise RunError(
+                "The reward model diverged: its scores are not finite. Lower `reward.learning_rate`."
+            )
         return scores
 
     def _count_unscored(self, scores: torch.Tensor, if_all: str) -> None:
