@@ -156,7 +156,8 @@ class WholeLogits:
 
     def __init__(self, places: np.ndarray) -> None:
         """Of each token that it will be given. Those at one place in the tree share their logits."""
-        _, self.firsts, self.back = np.unique(places, return_index=True, return_inverse=True)
+        _, firsts, back = np.unique(places, return_index=True, return_inverse=True)
+        self.firsts, self.back = torch.from_numpy(firsts), torch.from_numpy(back)
 
     def apply(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, *rest: Any

@@ -28,7 +28,7 @@ def save_in_shards(
     blocks = defaultdict[str, Tensors](dict)
     for name, tensor in named_for_saving(model, frozen).items():
         blocks[re.sub(r"(\.\d+)\..*", r"\1", name)][name] = tensor
-    targets, places = {}, {}
+    targets, places = {}, dict[str, str]()
     for tensors in blocks.values():
         target = stored_once(save(tensors, METADATA), ".safetensors", shared)
         targets[target.name] = target
