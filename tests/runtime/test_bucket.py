@@ -16,6 +16,7 @@ import tiltlab
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError, RunError
+from tiltlab.links import link
 from tiltlab.plan.prepare import prepare
 from tiltlab.runtime import upkeep
 from tiltlab.seals import files_in
@@ -59,6 +60,36 @@ def test_what_one_node_commits_another_reads(node):
     assert (fetched, (fetched / "model.safetensors").read_bytes()) == (other.weights("sft-1"), content)
     assert (other.done("sft-1"), other.rows("rows-1"), other.failure("ppo-1")) == (True, ROWS, "Trübsal")
     assert other.fetch("lab/model@main") == "lab/model@main"
+
+
+def test_what_models_share_is_in_the_bucket_once_and_comes_with_each(s3, node):
+    one, other = node("one"), node("other")
+    one.shared.mkdir(parents=True)
+    (frozen := one.shared / "a.safetensors").write_bytes(b"frozen")
+    shared = {"a.safetensors": frozen}
+    for key, targets in (
+        ("sft", shared),
+        ("ppo", shared | {"sft.safetensors": one.weights("sft") / "sft.safetensors"}),
+    ):
+        with one.writing(key):
+            one.weights(key).mkdir()
+            (one.weights(key) / f"{key}.safetensors").write_bytes(key.encode())
+            link(one.weights(key), targets)
+    assert sum(name.endswith(".safetensors") for name in one.bucket.listing()) == 3
+    fetched = Path(other.fetch(str(one.weights("ppo"))))
+    assert [file.read_bytes() for file in sorted(fetched.glob("*.safetensors"))] == [
+        b"frozen",
+        b"ppo",
+        b"sft",
+    ]
+    command = BucketStore.at(s3, "command")
+    one.write(OWNED, "")
+    with command.locked():
+        assert not list(command.root.rglob("*.safetensors")) and command.dependants({"sft"}) == {"ppo"}
+        for key, left in ("ppo", 2), ("sft", 0):
+            command.remove(command.weights(key))
+            command.drop_unshared()
+            assert sum(name.endswith(".safetensors") for name in one.bucket.listing()) == left
 
 
 def test_an_upload_that_breaks_off_leaves_no_step(node, monkeypatch):

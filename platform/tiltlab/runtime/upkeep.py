@@ -8,7 +8,7 @@ from tiltlab.plan.retention import expired, spent
 from tiltlab.plan.trials import Plan
 from tiltlab.runtime.cluster import on_every_node
 from tiltlab.runtime.terminal import every
-from tiltlab.store.folder import Store
+from tiltlab.store.folder import SHARED, Store
 
 SECONDS_BETWEEN_SYNCS = 5
 SECONDS_BETWEEN_EVICTIONS = 60  # Each starts a process on every node.
@@ -37,7 +37,7 @@ def kept_up(plan: Plan, config: Config, store: Store) -> Iterator[None]:
         yield
     store.sync()
     if store.remote:
-        _evict({*plan.writers, *(step.key for step in plan.steps)}, store)
+        _evict({SHARED, *plan.writers, *(step.key for step in plan.steps)}, store)
 
 
 def _evict(keys: set[str], store: Store) -> bool:
