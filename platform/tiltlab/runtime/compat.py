@@ -70,7 +70,7 @@ def reset_kernels() -> None:
     """
     import torch
 
-    torch.backends.fp32_precision = "ieee"
+    torch.backends.fp32_precision = "ieee"  # type: ignore[attr-defined]
     torch.backends.cudnn.deterministic = False
     torch.use_deterministic_algorithms(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
