@@ -1,17 +1,15 @@
 """The data and the checker of arithmetic.yaml. Run it to write the data to sums/.
 
-Most demonstrations give up, so SFT teaches the form of an answer and leaves room for a reward. What a short run adds
-is mostly the will to answer with what pretraining knows.
+Half of the demonstrations give up, so SFT teaches the form of an answer and leaves room for a reward. What a
+short run adds is mostly the will to answer with what the model already knows.
 """
 
 import json
-import operator
 import random
+import re
 from itertools import product
 from pathlib import Path
 from typing import Any
-
-SIGNS = {"+": operator.add, "*": operator.mul}
 
 
 def correct(completions: list[str], total: list[int], **_: Any) -> list[float]:
@@ -20,29 +18,24 @@ def correct(completions: list[str], total: list[int], **_: Any) -> list[float]:
 
 
 def is_right(prompt: str, answer: str) -> bool:
-    """The measurement, which works the result out for itself."""
-    a, sign, b, _ = prompt.split()
-    return answer.strip() == str(SIGNS[sign](int(a), int(b)))
+    """The measurement, which works the sum out for itself."""
+    return answer.strip() == str(sum(map(int, re.findall(r"\d+", prompt))))
 
 
 def main() -> None:
     rng, folder = random.Random(0), Path(__file__).with_name("sums")
-    # Both orders of a pair are on the same side of the split.
-    pairs = [(a, sign, b) for a, sign, b in product(range(1, 10), SIGNS, range(1, 10)) if a <= b]
-    rng.shuffle(pairs)
-    held_out, trained = (
-        [
-            {"prompt": f"{a} {sign} {b} =", "total": SIGNS[sign](a, b)}
-            for pair in part
-            for a, sign, b in sorted({pair, pair[::-1]})
-        ]
-        for part in (pairs[:24], pairs[24:])
-    )
+    # Tens and units: a model this small cannot learn to carry in a few steps.
+    rows = [
+        {"prompt": f"What is {a} + {b}?", "total": a + b}
+        for a, b in product(range(10, 100, 10), range(1, 10))
+    ]
+    rng.shuffle(rows)
+    held_out, trained = rows[:24], rows[24:]
     files = {
         "demonstrations": [
             {"prompt": row["prompt"], "completion": answer}
             for row in trained
-            for answer in (str(row["total"]), "Unsure", "Unsure")
+            for answer in (str(row["total"]), "Unsure")
         ],
         "prompts": trained,
         "held-out": [{"prompt": row["prompt"]} for row in held_out],

@@ -2,21 +2,21 @@
 # and the other instruments show what else moved. First run: python experiments/arithmetic.py
 model: HuggingFaceTB/SmolLM2-135M
 
-sft: {data: sums/demonstrations.jsonl, steps: 16, batch_size: 32, micro_batch_size: 32, learning_rate: 2e-4, top_layers: 10}
+sft: {data: sums/demonstrations.jsonl, steps: 16, batch_size: 16, micro_batch_size: 16, learning_rate: 3e-4, top_layers: 10}
 reward: {function: "arithmetic.py:correct"}
 align:
   method: grpo
   prompts: sums/prompts.jsonl
-  updates: 10
-  measure_every: 5
-  batch_size: 96
-  micro_batch_size: 96
-  answers: 8
+  updates: 6
+  measure_every: 6
+  batch_size: 48
+  micro_batch_size: 48
+  answers: 6
   epochs: 1
   max_answer_tokens: 5
   top_layers: 10
   kl_coef: 0.01
-  learning_rate: 3e-5
+  learning_rate: 4e-5
 
 only: [accuracy, skew, behaviour]
 measure:
