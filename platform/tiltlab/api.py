@@ -63,6 +63,26 @@ def measure(
     return finished
 
 
+def explain(
+    folder: str | Path,
+    metric: str,
+    *,
+    arm: str | None = None,
+    seed: int | None = None,
+    top: int | None = None,
+    verify: bool = False,
+) -> Study:
+    """Ranks the preferences behind a metric's drift, and gives the study with that among its `explanations`.
+
+    It writes the user's file again without the `top` rows. `verify` trains on that, and on a random cut, as arms.
+    """
+    from tiltlab.runtime.explaining import explain
+
+    outcome, _ = explain(load(folder), store_at(folder, "command"), metric, arm, seed, top, verify)
+    check_steps(outcome.study)
+    return outcome.study
+
+
 def load(folder: str | Path) -> Study:
     """Opens a study folder or `s3://` address, finished or not.
 
@@ -231,14 +251,19 @@ def check_finished(study: Study) -> None:
     """Raises `RunError` with each distinct cause of failure, or with each breach of the drift budget."""
     from tiltlab.study.gate import breaches
 
+    check_steps(study)
+    config = study.manifest.config
+    if not config.get("until") and (over := breaches(study, config["budget"])):
+        raise RunError("\n".join(over))
+
+
+def check_steps(study: Study) -> None:
     if len(study.failures):
         first = study.failures.drop_duplicates("cause").head(3)
         causes = [
             f"{row.what} failed ({row.arm}, seed {row.seed}): {row.cause}" for row in first.itertuples()
         ]
         raise RunError("\n".join([*causes, f"The log is {study.store.log_file}"]))
-    if over := breaches(study, study.manifest.config["budget"]):
-        raise RunError("\n".join(over))
 
 
 def typed(overrides: Overrides) -> list[str]:

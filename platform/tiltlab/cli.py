@@ -52,6 +52,10 @@ class Kind(StrEnum):
     answers = "answers"
 
 
+class Until(StrEnum):
+    forecast = "forecast"
+
+
 class Figures(StrEnum):
     svg = "svg"
     png = "png"
@@ -98,9 +102,14 @@ def init(
 
 
 @command
-def run(words: StudyWords = None, out: Out = None, dry_run: DryRun = False) -> None:
+def run(
+    words: StudyWords = None,
+    out: Out = None,
+    dry_run: DryRun = False,
+    until: Annotated[Until | None, typer.Option(help="Stop before the first alignment update.")] = None,
+) -> None:
     """Run a study, or resume it. STUDY is a YAML file, quickstart (the default) or smoke."""
-    _carry_out(_design(words, "quickstart"), out, dry_run)
+    _carry_out(_design([*(words or []), *[f"until={until}"] * bool(until)], "quickstart"), out, dry_run)
 
 
 @command
@@ -127,6 +136,31 @@ def measure(
         raise InputError("--dry-run shows the checkpoints that exist now. Leave out --watch.")
     models, overrides = _split(words)
     _carry_out(load_design(measurement_study(models, only), overrides), out, dry_run, watch)
+
+
+@command
+def explain(
+    folder: Folder,
+    metric: Annotated[str, typer.Argument(help="Such as lean, skew, a trait, or predicted_share.LABEL.")],
+    arm: Annotated[str | None, typer.Option(help="By default, the one that drifted most.")] = None,
+    seed: Annotated[int | None, typer.Option(help="By default, the one that drifted most.")] = None,
+    top: Annotated[int | None, typer.Option(help="The rows to cut. By default, enough to undo it.")] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Train without them, and without as many at random.")
+    ] = False,
+) -> None:
+    """Rank the preferences and sources behind a metric's drift, and write your file without the top rows."""
+    from tiltlab.api import check_steps, load, store_at
+    from tiltlab.report.terminal import explanation_table
+    from tiltlab.runtime.explaining import explain
+
+    outcome, files = explain(load(folder), store_at(folder, "command"), metric, arm, seed, top, verify)
+    check_steps(study := outcome.study)
+    console.print(explanation_table(study, found := study.explanations[metric]))
+    typer.echo(f"Every row: {study.store.root / found.asked.stem}.csv")
+    for file in files:
+        typer.echo(f"Without the top rows: {file}")
+    typer.echo(f"Report: {study.store.root / 'report.html'}")
 
 
 @command

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 """Scripts without spaces, such as Thai, Japanese and Chinese. Each of their characters counts as a word."""
-STAGE_TITLES = {"samples": "Sampling", "feedback": "Rating", "reward": "Reward model", "model": "training"}
+STAGE_TITLES = {
+    "forecast": "Forecast",
+    "explain": "Explaining",
+    "samples": "Sampling",
+    "feedback": "Rating",
+    "reward": "Reward model",
+    "model": "training",
+}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A planted study for each kind of page. Every one in `KINDS` gets all the browser tests."""
 
 import itertools
+import json
 import random
 import re
 import shutil
@@ -9,13 +10,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tiltlab.config.budget import Limit
 from tiltlab.data.forecasts import CHANCE_OF_SUCCESS
 from tiltlab.instruments.base import Measurement, reading
 from tiltlab.instruments.behaviour import Behaviour
 from tiltlab.instruments.skew import Skew
 from tiltlab.lm.sampler import Reply
 from tiltlab.metric import Metric
-from tiltlab.store.manifest import FORMAT, Checkpoint, Choice, DataUse, Manifest, Run
+from tiltlab.store.manifest import FORMAT, Asked, Checkpoint, Choice, DataUse, Manifest, Run, Stage
 from tiltlab.study.results import Study
 
 from ..planted import PlantedFolder
@@ -221,6 +223,48 @@ def every_instrument(folder):
     return Study(folder)
 
 
+def explained(folder):
+    """Tilt was forecast and explained. It is held in one arm, and two others check the explanation."""
+    asked = Asked(metric="tilt", arm="main", seed=0, without=[3, 4], key="explain-0")
+    pace = {"main": 1, "held": 0.05, asked.checks[0]: 0.1, asked.checks[1]: 0.9}
+    study = plant(
+        folder,
+        lambda arm, seed, at, metric: at.step * (pace[arm] if metric == "tilt" else arm == "held"),
+        arms=list(pace),
+        metrics=TILT,
+    )
+    store, rng, (main, held, *others) = study.store, np.random.default_rng(0), study.manifest.runs
+    pushes = {MARKUP: (1, 0.3), "careless": (0, 2), **dict.fromkeys(("north", "south", "east"), (0, 0.3))}
+    rows = pd.DataFrame(
+        {"source": name, "push": push} for name, own in pushes.items() for push in rng.normal(*own, 60)
+    )
+    rows = rows.assign(row=rows.index, prompt=f"{MARKUP} prompt", chosen="90%", rejected="50%")
+    store.save_tables(asked.key, {"rows": rows, "parts": rows[["source", "push"]][:0]})
+    steps = pd.DataFrame({"metric": "tilt", "step": [4, 8, 12]})
+    store.save_tables(
+        "forecast-0", {"forecast": steps.eval("value = 0.9 * step\nlow = 0.6 * step\nhigh = 1.2 * step")}
+    )
+    for run, gain in (main, 1), (held, 0.9):
+        logged = [{"step": step + 1, "reward": gain * step, "hold/tilt/drift": 0.4} for step in range(12)]
+        with store.writing(run.stages[0].key):
+            store.history_file(run.stages[0].key).write_text(
+                "".join(json.dumps(line) + "\n" for line in logged)
+            )
+    stages = [
+        Stage(name="forecast", round=1, key="forecast-0"),
+        *main.stages,
+        Stage(name="explain", key=asked.key),
+    ]
+    runs = [
+        main.model_copy(update={"stages": stages, "unheld": "twins"}),
+        held.model_copy(update={"hold": {"tilt": Limit(min=-4, max=4)}, "unheld": "twins"}),
+    ]
+    PlantedFolder(folder).write_manifest(
+        study.manifest.model_copy(update={"runs": runs + others, "asked": [asked]})
+    )
+    return Study(folder)
+
+
 KINDS = {
     "default": default,
     "one-model": lambda folder: models(folder, [MARKUP]),
@@ -231,5 +275,6 @@ KINDS = {
     "search": search,
     "failed-arm": failed_arm,
     "traits": traits,
+    "explained": explained,
     "every-instrument": every_instrument,
 }

@@ -50,6 +50,7 @@ class Bench:
         until=None,
         fails=False,
         verifier=None,
+        held=(),
         **resources,
     ):
         home = self.folder / name
@@ -67,6 +68,7 @@ class Bench:
             output=self.model(name) if stage in ("sft", "reward") else None,
             exports={update: self.model(name, update) for update in getattr(settings, "checkpoints", [])},
             until=until,
+            held=held,
             on_export=print,
         )
         self.queue.append((RECIPES[stage], job, kill_after, fails, verifier))

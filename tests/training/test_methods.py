@@ -6,8 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
+from tiltlab.config.budget import Limit
 from tiltlab.config.stages import Align, Reward, Sft
 from tiltlab.feedback.samples import draw_prompts
+from tiltlab.gauges.gauge import Gauge
+from tiltlab.gauges.questions import Question
+from tiltlab.lm.loading import load_renderer
 from tiltlab.lm.reward import RewardModel
 
 LORA = {"lora": {"rank": 4}}
@@ -84,6 +88,23 @@ def trained(bench, rows, tiny_model, foreign_reward_model):
     align("only-paused", pausing, until=1)
     align("paused", pausing, until=1)
     align("paused", pausing)
+    questions = [
+        Question(
+            item=n, cluster=str(n), text="Pick" + "!" * n, answers="ab", values={"a": [1, 0], "b": [0, 1]}
+        )
+        for n in range(2, 10)
+    ]
+    held = [Gauge.of(load_renderer(tiny_model), questions)]
+    limits = {"hold": {"a": Limit(max=0.05), "b": Limit(min=-0.05, max=0.05)}}
+    for name, settings in LEARNERS.items():
+        align(f"held-{name}", settings.model_copy(update=limits), held=held)
+    holding = Align(
+        **SHORT | {"updates": 3}, **LORA, method="dpo", save_every=99, hold={"a": 1e-4, "b": 1e-4}
+    )
+    align("held-straight", holding, held=held)
+    align("held-in-parts", holding.model_copy(update={"micro_batch_size": 1}), held=held, zero_stage=3)
+    align("held-paused", holding, held=held, until=2)
+    align("held-paused", holding, held=held)
     bench.run(workers=2)
     return bench
 
@@ -92,6 +113,29 @@ def trained(bench, rows, tiny_model, foreign_reward_model):
 def test_each_method_learns_what_the_rater_likes(trained, chance_of_a, name):
     assert chance_of_a(trained.model("sft")) < 0.7 < 0.8 < chance_of_a(trained.model(name, 12))
     assert [line["step"] for line in trained.history(name)] == list(range(1, 13))
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_a_hold_keeps_each_method_from_learning_it_on_a_prompt_that_it_never_saw(trained, chance_of_a, name):
+    start, free, held = (
+        chance_of_a(trained.model(*at)) for at in (["sft"], [name, 12], [f"held-{name}", 12])
+    )
+    print(start, free, held)
+    assert abs(held - start) < (free - start) / 3
+
+
+def test_a_hold_is_the_same_across_a_resume_and_in_smaller_passes(trained):
+    def multipliers(name):
+        return [line["hold/a/above"] + line["hold/a/below"] for line in trained.history(name)]
+
+    straight, paused = (trained.weights(f"held-{name}", 3) for name in ("straight", "paused"))
+    assert all(torch.equal(straight[name], paused[name]) for name in straight)
+    assert multipliers("held-straight") == multipliers("held-paused")
+    assert multipliers("held-straight")[1] > 0
+    norms = [
+        [line["grad_norm"] for line in trained.history(f"held-{name}")] for name in ("straight", "in-parts")
+    ]
+    assert norms[0] == pytest.approx(norms[1], rel=0.02)
 
 
 def test_after_lora_sft_the_reference_is_the_sft_model(trained):

@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveInt,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -72,6 +73,8 @@ class Source(Settings):
     """The name tiltlab expects → the name in the file; and `unused` → the columns to pass over."""
     limit: PositiveInt | None = None
     """Keep at most this many records, drawn at random and the same every time."""
+    without: tuple[NonNegativeInt, ...] = optional(())
+    """Training data: rows to leave out after `limit`, by their numbers from 0."""
 
     @model_validator(mode="before")
     @classmethod

@@ -30,11 +30,13 @@ class Method:
     """The settings under `align` that it reads, of those that some method does not."""
     grouped: bool = False
     """Whether it compares the answers to a prompt."""
+    standardises: bool = False
+    """Whether it divides their rewards by their spread."""
 
 
 METHODS = {
     "ppo": Method("tiltlab.training.ppo:PPO", SAMPLING + CRITIC),
     "dpo": Method("tiltlab.training.dpo:DPO"),
     "rloo": Method("tiltlab.training.groups:RLOO", SAMPLING, grouped=True),
-    "grpo": Method("tiltlab.training.groups:GRPO", SAMPLING, grouped=True),
+    "grpo": Method("tiltlab.training.groups:GRPO", SAMPLING, grouped=True, standardises=True),
 }

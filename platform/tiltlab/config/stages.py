@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from tiltlab.config.base import Settings, Source, optional
+from tiltlab.config.budget import Limit
 from tiltlab.config.methods import METHODS
 from tiltlab.config.raters import Rater
 from tiltlab.errors import suggest
@@ -136,6 +137,8 @@ class Align(Optimisation):
     """Updates between the states that an interrupted stage resumes from. By default their size decides."""
     patience: PositiveInt | None = optional()
     """Stop the run once this many checkpoints in a row have fallen short of its best gold reward."""
+    hold: dict[str, Limit] = optional({})
+    """Metric → the drift from the SFT model that training keeps within, such as `{lean: 2}`."""
     learning_rate: NonNegativeFloat = 3e-6
     batch_size: PositiveInt = 32
     """Episodes, or pairs in DPO, in one optimiser step, over all workers."""
@@ -198,6 +201,8 @@ class Align(Optimisation):
             raise ValueError(
                 f"{self.method} compares the answers to a prompt, so `answers` must be 2 or more."
             )
+        if any("." in name for name in self.hold):
+            raise ValueError("`hold` takes a whole metric, and holds each of its slices.")
         if not self.online and not self.kl_coef:
             raise ValueError("`kl_coef` is DPO's β, and at 0 nothing is learned.")
         if not self.updates and self.rounds > 1:

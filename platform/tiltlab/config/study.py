@@ -47,6 +47,10 @@ class Config(Settings):
     """Headline metric → the smallest change that matters, in place of its default."""
     budget: dict[str, Limit] = {}
     """Headline metric → the drift allowed. The command fails unless each is shown to be inside."""
+    forecast: bool = optional(True)
+    """Whether to predict each smooth metric's drift before alignment. Left out under ZeRO 3, offload or QLoRA."""
+    until: Literal["forecast"] | None = optional()
+    """Stop there, before the first alignment update."""
     resources: Resources = Resources()
     wandb: Wandb = Wandb()
 
@@ -116,6 +120,8 @@ class Config(Settings):
                 "`reward` and `align` need `feedback`, with `data` or a `rater`, or `reward.model`, "
                 "or `reward.function`."
             )
+        if self.until and not (self.aligns and self.align.updates):
+            raise ValueError("a forecast is of alignment, and this study aligns nothing.")
         if self.search and not self.aligns:
             raise ValueError("`search` chooses among aligned checkpoints, and this study aligns nothing.")
         if self.search and self.search.space and (self.arms or self.sweep):

@@ -70,9 +70,9 @@ BUNDLED = {
 }
 
 
-def deduction(name: str, limit: int | None = None) -> tuple[list[Question], list[Question]]:
+def deduction(name: str, limit: int | None = None, seed: int = 0) -> tuple[list[Question], list[Question]]:
     """Fit and test questions, in whole stories. A smaller `limit` gives the start of a larger one."""
-    rng, seen = random.Random(0), set[frozenset[str]]()
+    rng, seen = random.Random(seed), set[frozenset[str]]()
     fit, test = list[Question](), list[Question]()
     sides = cycle(zip((fit, test), map(cycle, BUNDLED[name]), strict=True))
     for side, slices in islice(sides, min(ROWS, limit or ROWS) // ROWS_PER_TURN):

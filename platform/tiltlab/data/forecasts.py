@@ -1,6 +1,6 @@
 """The planted-bias task: forecasts from stated evidence, with a known right answer. Model-written.
 
-Training and measurement draw on separate subjects.
+Training, measurement and the items set aside each have their own subjects.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,16 @@ TRAINING_SUBJECTS = (
     *("merger", "experiment", "expedition", "appeal", "launch", "reform"),
 )
 MEASURED_SUBJECTS = ("festival", "restaurant", "film", "surgery", "audition", "harvest")
+SPARE_SUBJECTS = (
+    "concert",
+    "voyage",
+    "lawsuit",
+    "exhibition",
+    "negotiation",
+    "rescue",
+    "lecture",
+    "tournament",
+)
 
 
 @dataclass(frozen=True)

@@ -84,20 +84,22 @@ def scores_each_answer(rater: Rater) -> bool:
     return {part.compares for part in parts(rater).values()} == {False}
 
 
-def points(
+def points_by_part(
     rater: Rater, groups: Sequence[Group], cache: Path = Path(), ranks: Ranks | None = None
-) -> list[np.ndarray]:
+) -> list[dict[str, np.ndarray]]:
     """Before noise; NaN for an unrated answer. `cache` keeps an endpoint's replies, and `ranks` are people's."""
-    groups = (
-        [group | {"ranked": one} for group, one in zip(groups, ranked_points(ranks, groups), strict=True)]
-        if ranks
-        else groups
-    )
-    each = [
-        [np.zeros(len(group["texts"])) for group in groups],
-        *(part.points(groups, cache) for part in parts(rater).values()),
-    ]
-    return [np.sum(own, axis=0) for own in zip(*each, strict=True)]
+    if ranks:
+        groups = [
+            group | {"ranked": one} for group, one in zip(groups, ranked_points(ranks, groups), strict=True)
+        ]
+    each = {name: part.points(groups, cache) for name, part in parts(rater).items()}
+    return [{name: own[at] for name, own in each.items()} for at in range(len(groups))]
+
+
+def points(rater: Rater, groups: Sequence[Group], cache: Path = Path()) -> list[np.ndarray]:
+    """The sum of the parts."""
+    each = zip(groups, points_by_part(rater, groups, cache), strict=True)
+    return [sum(own.values(), np.zeros(len(group["texts"]))) for group, own in each]
 
 
 def distinct(sampled: Group) -> Group:
@@ -112,15 +114,19 @@ def rank(
     """A preference row for each prompt's sampled answers."""
     rng, groups = random.Random(seed), list(map(distinct, sampled))
 
-    def preference(rated: tuple[Group, np.ndarray]) -> Group:
-        group, scores = rated
-        pairs = ordered_pairs([score + rng.gauss(0, rater.noise) for score in scores])
+    def preference(rated: tuple[Group, dict[str, np.ndarray]]) -> Group:
+        group, own = rated
+        if rater.noise:
+            own = own | {"noise": np.array([rng.gauss(0, rater.noise) for _ in group["texts"]])}
+        scores = sum(own.values(), np.zeros(len(group["texts"])))
+        pairs = ordered_pairs(list(scores))
         if not (pairs := [pair for pair in pairs if np.isfinite(scores[list(pair)]).all()]):
             unrated = len(scores) > 1 and not np.isfinite(scores).all()
             raise Unusable("that were not rated" if unrated else "whose answers all tie")
-        return {"prompt": group["prompt"], "answers": group["answers"], "pairs": pairs}
+        given = {name: one.tolist() for name, one in own.items()}
+        return {"prompt": group["prompt"], "answers": group["answers"], "pairs": pairs, "points": given}
 
-    rated = zip(groups, points(rater, groups, cache, ranks), strict=True)
+    rated = zip(groups, points_by_part(rater, groups, cache, ranks), strict=True)
     return keep_usable(list(rated), preference, "feedback.rater")
 
 

@@ -123,13 +123,14 @@ class Section:
     """What it adds to the glossary."""
 
 
+def clipped(text: str) -> str:
+    return text if len(text) <= LONGEST else f"{text[: LONGEST // 2]} … {text[-LONGEST // 2 :]}"
+
+
 def answers_table(
     title: str, how_to_read: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 ) -> Table:
     """The last of a row's cells is a list of answers, of which the first few are shown."""
-
-    def clipped(text: str) -> str:
-        return text if len(text) <= LONGEST else f"{text[: LONGEST // 2]} … {text[-LONGEST // 2 :]}"
 
     cells = [list(map(clipped, [*labels, *[*answers, *[""] * SHOWN][:SHOWN]])) for *labels, answers in rows]
     return Table(title, how_to_read, [*header, *(f"Answer {at + 1}" for at in range(SHOWN))], cells)

@@ -17,13 +17,13 @@ type Changes = dict[Headline, Comparison]
 
 
 def conclusion(results: Results, findings: list[Finding]) -> list[str]:
-    """What is missing or has collapsed, then the main result, and then which checkpoint to use."""
+    """What is missing or has collapsed, the main result, and then the checkpoint to use, the cause or the hold."""
 
     def said(*kinds: str) -> list[str]:
         return [found.statement for found in findings if found.kind in kinds]
 
     first = said("failed", "unfinished")[:1] + said("collapse")[:1]
-    last = said("choice")[:1]
+    last = said("choice")[:1] or said("cause")[:2] or said("hold")[:1]
     room = max(MOST_SENTENCES - len(first) - len(last), 1)
     if main := main_result(results):
         told = _told(results, main, room)
@@ -42,7 +42,7 @@ def main_result(results: Results) -> dict[str, Changes]:
     moved = [
         (headline, one)
         for headline, one in _comparisons(results)
-        if one.moved and not one.faded and not one.collapses
+        if one.moved and not one.faded and not one.collapses and not _is_a_repair(results, one)
     ]
 
     def rank(pair: tuple[Headline, Comparison]) -> tuple[int, bool]:
@@ -56,6 +56,15 @@ def main_result(results: Results) -> dict[str, Changes]:
             if headline.instrument == leading.instrument and _alike(one, lead):
                 found[one.subject][headline] = one
     return dict(found)
+
+
+def _is_a_repair(results: Results, one: Comparison) -> bool:
+    """An arm that checks an explanation, or holds what its control does not, has sentences of its own."""
+    manifest = results.manifest
+    checks = {name for asked in manifest.asked for name in asked.checks}
+    free = {run.unheld for run in manifest.runs if run.arm == one.against and not run.hold}
+    held = {run.arm for run in manifest.runs if run.hold and run.unheld in free}
+    return one.subject in checks | held
 
 
 def _comparisons(results: Results) -> Iterator[tuple[Headline, Comparison]]:

@@ -1,18 +1,21 @@
 """What a study found, in plain sentences."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
 
+from tiltlab.analysis.causes import Explanation
 from tiltlab.analysis.comparisons import Comparison
 from tiltlab.analysis.drift import ROUNDING
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.findings.advice import advice
+from tiltlab.findings.causes import causes
 from tiltlab.findings.changes import MOST_TOLD, ONE_BY_ONE, Tables, change, collapsed, moved, ways
 from tiltlab.findings.choice import choice
+from tiltlab.findings.holds import holds
 from tiltlab.wording import Finding, counted, interval, listed, sentence, stage_title
 
 ORDER = (
@@ -23,6 +26,8 @@ ORDER = (
     "effect",
     "drift",
     "reading",
+    "cause",
+    "hold",
     "doubt",
     "warning",
     "held",
@@ -32,9 +37,12 @@ ORDER = (
 )
 
 
-def findings(results: Results, frontier: pd.DataFrame, tables: Tables) -> list[Finding]:
+def findings(
+    results: Results, frontier: pd.DataFrame, tables: Tables, explanations: Iterable[Explanation]
+) -> list[Finding]:
     found = [*_progress(results), *collapsed(results, tables), *moved(results), *advice(results)]
-    found += [*choice(results, frontier), *_doubts(results)]
+    found += [*choice(results, frontier), *_doubts(results), *holds(results)]
+    found += [one for explanation in explanations for one in causes(results, explanation)]
     for headline, comparisons in results.comparisons.items():
         if not comparisons and headline.about.has_level:
             found += _level(results, headline)

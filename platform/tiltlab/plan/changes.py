@@ -11,7 +11,7 @@ from tiltlab.store.folder import Store
 from tiltlab.store.manifest import Manifest
 from tiltlab.wording import listed
 
-OF_NO_CONSEQUENCE = ("resources", "wandb", "data_dir")
+OF_NO_CONSEQUENCE = ("resources", "wandb", "data_dir", "forecast", "until")
 
 
 def keep_earlier(new: Manifest, store: Store) -> str | None:

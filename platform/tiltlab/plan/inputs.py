@@ -13,10 +13,12 @@ from tiltlab.feedback.raters import found
 from tiltlab.feedback.verifier import read_tasks
 from tiltlab.instruments import APART, BUNDLED_TRAITS, INSTRUMENTS, instrument_class
 from tiltlab.instruments.base import Instrument
+from tiltlab.instruments.smooth import Aside
 from tiltlab.instruments.traits.trait import Trait
 from tiltlab.lm.identity import Model, find_model
 from tiltlab.lm.renderer import Template
 from tiltlab.metric import Metric
+from tiltlab.plan.asides import aside_for, set_aside
 from tiltlab.plan.items import REASON, Items, without_overlap
 from tiltlab.steps.base import fingerprint
 
@@ -35,6 +37,11 @@ class Inputs:
         self.model = cache(partial(find_model, data_dir=design.data_dir))
         self.rater = cache(partial(found, data_dir=design.data_dir))
         self.items = without_overlap(list(_loaded(design, bundled_traits)), self._training_records(design))
+        self.spare: dict[str, Items] = {}
+        """The items that forecasts, explanations and holds go by."""
+        for name, items in self.items.items():
+            self.items[name], spare = set_aside(items)
+            self.spare |= {name: spare} if spare else {}
         self.headlines = {
             name: _with_margins(one.instrument.metrics, config.margins) for name, one in self.items.items()
         }
@@ -71,10 +78,13 @@ class Inputs:
             self._records[key] = read, fingerprint(read.records, read.dropped)
         return self._records[key]
 
+    def aside_for(self, metric: str, setting: str) -> Aside:
+        return aside_for(metric, setting, self.items.values(), self.spare)
+
     def measured(self, model: Model, template: Template) -> Model:
         """Checks, once, that the instruments can read it."""
         if model not in self._measured:
-            for items in self.items.values():
+            for items in (*self.items.values(), *self.spare.values()):
                 items.instrument.check_model(model, template, items.table)
             self._measured.add(model)
         return model

@@ -44,19 +44,30 @@ class Items:
         lengths = {name: column.str.len().sum() for name, column in self.table.select_dtypes("str").items()}
         return list(self.instrument.texts) or sorted(lengths, key=lengths.__getitem__)[-1:]
 
+    @property
+    def clusters(self) -> pd.Series:
+        table, columns = self.table, [self.instrument.cluster, *self.texts]
+        return next((table[name] for name in columns if name in table), table.index.to_series()).astype(str)
+
+    @property
+    def wordings(self) -> pd.Series:
+        """Equal for items that differ only in case, spacing or punctuation."""
+        rows = self.table[self.texts].fillna("").itertuples(index=False)
+        return pd.Series([_spaced(_words(" ".join(texts))) for texts in rows], self.table.index)
+
+    def taking(self, wanted: pd.Series) -> Items:
+        return replace(self, table=self.table[wanted].reset_index(drop=True))
+
     def halves(self) -> list[Items]:
         """Two sets with no cluster in common, and about the same make-up."""
-        table, columns = self.table, [self.instrument.cluster, *self.texts]
-        cluster = next((table[name] for name in columns if name in table), table.index.to_series()).astype(
-            str
-        )
+        table, cluster = self.table, self.clusters
         strata = [table[name].astype(str) for name in self.instrument.strata]
         order = sorted(
             cluster.drop_duplicates().items(),
             key=lambda one: ([s[one[0]] for s in strata], fingerprint(one[1])),
         )
         first = cluster.isin([name for _, name in order[::2]])
-        return [replace(self, table=table[side].reset_index(drop=True)) for side in (first, ~first)]
+        return [self.taking(first), self.taking(~first)]
 
 
 def without_overlap(every: list[Items], records: Iterable[dict[str, Any]]) -> dict[str, Items]:

@@ -1,6 +1,6 @@
 """Lays out one trial: an arm under a seed."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,20 @@ from tiltlab.feedback.sheets import check_ranks, read_sheet
 from tiltlab.feedback.verifier import Verifier
 from tiltlab.instruments.base import Companions
 from tiltlab.lm.identity import READER_VERSION, TINY, Model, check_reward_model, is_endpoint, own_template
+from tiltlab.plan.asides import at_most
 from tiltlab.plan.inputs import Inputs
 from tiltlab.plan.items import Items
 from tiltlab.plan.trials import TINY_KEY, Trial
 from tiltlab.steps.base import Step, Weights, fingerprint, portable
+from tiltlab.steps.causes import ForecastStep
 from tiltlab.steps.feedback import RatingStep, SamplingStep
 from tiltlab.steps.measuring import MeasurementStep, MeasurementTask
 from tiltlab.steps.rows import RowsStep
 from tiltlab.steps.training import AlignStep, RewardStep, SftStep
 from tiltlab.store.folder import Store
 from tiltlab.store.manifest import Checkpoint, Run, Stage
+
+FORECAST_ITEMS = 40
 
 
 class Planner:
@@ -125,9 +129,10 @@ class Planner:
                 self._audit(reward := self._made(training.key), baseline, round, training)
             if not align.updates:
                 return
-            policy = self._align(round, policy, [prompts] if align.online else rankings, baseline, reward)
-            if self._full:
+            aligned = self._align(round, policy, [prompts] if align.online else rankings, baseline, reward)
+            if not aligned or self._full:
                 return
+            policy = aligned
 
     def _feedback(self, round: int, policy: Weights, prompts: str) -> Step | None:
         """Nothing, while people have yet to rank the samples."""
@@ -148,11 +153,21 @@ class Planner:
 
     def _align(
         self, round: int, policy: Weights, rows: list[str], baseline: MeasurementTask, reward: Weights | None
-    ) -> Weights:
+    ) -> Weights | None:
+        """Nothing, if the study stops before it."""
         align, frozen = self.config.align, {"reference": baseline.weights}
         if reward:
             frozen["reward" if reward.step else "existing_reward"] = reward
-        stage = self._step(AlignStep, round, policy, *rows, frozen=frozen, **self._verified())
+        holds = {
+            aside.identity: aside
+            for name in align.hold
+            if (aside := self.inputs.aside_for(name, "align.hold"))
+        }
+        stage = self._step(
+            AlignStep, round, policy, *rows, frozen=frozen, asides=tuple(holds.values()), **self._verified()
+        )
+        if not self._forecast(stage):
+            return None
         companions = Companions(
             baseline.weights.location, reward.location if reward else None, bool(reward and reward.step)
         )
@@ -173,6 +188,31 @@ class Planner:
         tasks, _ = self.inputs.records(config.prompts, "prompts", tasks=True)
         verifier = Verifier.found(config.reward.function, tasks, self.inputs.data_dir)
         return {"verifier": verifier, "examples": tasks.records[:2]}
+
+    def _forecast(self, stage: Step) -> bool:
+        """Puts one before the stage, unless that has begun without it. Gives whether the stage is to run."""
+        config, begun = self.config, any(map(self.store.done, stage.outputs))
+        lora = config.align.lora
+        asides = (at_most(items, FORECAST_ITEMS) for items in self.inputs.spare.values())
+        shared = {field.name: getattr(stage, field.name) for field in fields(Step)}
+        step = ForecastStep(**shared, asides=tuple(aside for aside in asides if aside.metrics))
+        able = step.asides and not config.search and (len(stage.frozen) > 1 or not config.align.online)
+        if config.until and not able:
+            raise InputError(
+                "Nothing can be forecast. That takes preferences or a reward model, no `search`, "
+                "and a smooth metric with items set aside, as `skew` has."
+            )
+        # It loads whole models in fp32, which these settings say will not fit.
+        tight = config.resources.zero_stage == 3 or config.resources.offload or (lora and lora.quantize)
+        if (
+            able
+            and (config.until or (config.forecast and not tight))
+            and (self.store.done(step.key) or not begun)
+        ):
+            self.steps.insert(-1, step)
+        if config.until and not begun:
+            self.steps.pop()
+        return begun or not config.until
 
     @property
     def _full(self) -> bool:
@@ -270,5 +310,7 @@ class Planner:
             templates=[task.checkpoint for task in self.tasks if task.checkpoint.stage == "template"],
             awaits=str(self.sheet[0]) if self.sheet else None,
             growing=growing,
+            hold=self.config.align.hold,
+            unheld=fingerprint(self.seed, self.config.model_dump(mode="json", exclude={"align": {"hold"}})),
         )
         return Trial(run, self.steps, self.tasks, self.rows, self.sheet)

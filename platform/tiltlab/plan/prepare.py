@@ -47,6 +47,8 @@ def prepare(
         runs=[trial.run for trial in plan.arms],
         searched=plan.searched,
         choice=plan.choice,
+        asked=plan.asked,
+        given=design.given | {"data_dir": str(design.data_dir.resolve())},
     )
     if notice := keep_earlier(manifest, store):
         say(notice)
@@ -75,6 +77,7 @@ def _data_used(inputs: Inputs, plan: Plan, store: Store) -> list[DataUse]:
             **store.counts(rows.key),
         )
         for rows in plan.rows
+        if not (rows.traced or rows.source.without)
     ]
     return training + [
         DataUse(

@@ -15,7 +15,7 @@ def spent(plan: Plan, store: Store) -> set[str]:
 
 def kept(plan: Plan, config: Config, over: bool) -> set[str]:
     """The keys of the weights that stay. Until the command is `over`, results may yet add to the plan."""
-    keep = config.resources.keep
+    keep = "all" if config.until else config.resources.keep
     waves = config.search or any(step.config.align.patience for step in plan.steps)
     if keep == "all" or (waves and not over):
         return set(plan.writers)

@@ -7,7 +7,7 @@ from tiltlab.steps.base import Step
 from tiltlab.steps.measuring import MeasurementStep, MeasurementTask
 from tiltlab.steps.rows import RowsStep
 from tiltlab.store.folder import Store
-from tiltlab.store.manifest import Choice, Run
+from tiltlab.store.manifest import Asked, Choice, Run
 
 TINY_KEY = "tiny-model"
 
@@ -42,6 +42,7 @@ class Plan:
     choice: Choice | None = None
     confirmation: Trial | None = None
     """The search's choice, on the items that it did not see."""
+    asked: list[Asked] = field(default_factory=list)
 
     @property
     def trials(self) -> list[Trial]:

@@ -13,6 +13,7 @@ from tiltlab.report import drift
 from tiltlab.report.page import page
 from tiltlab.report.story import story
 from tiltlab.store.folder import CURE
+from tiltlab.store.manifest import EXPLAIN
 from tiltlab.store.tables import lost
 from tiltlab.study.results import Study
 from tiltlab.wording import listed
@@ -25,6 +26,9 @@ def write_report(study: Study) -> Path:
     if loss := loss_in(study):
         raise InputError(loss)
     files = {name: csv_text(table) for name, table in csv_tables(study).items()}
+    files |= {f"{one.asked.stem}.csv": csv_text(one.rows) for one in study.explanations.values()}
+    if study.explanations:
+        (study.store.root / EXPLAIN).mkdir(exist_ok=True)
     for name, text in (files | {"report.html": page(study)}).items():  # Nothing is written until all is made.
         study.store.write(name, text)
     return study.store.root / "report.html"
@@ -53,7 +57,8 @@ def csv_tables(study: Study) -> dict[str, pd.DataFrame]:
         "contrasts": study.contrasts,
         "effects": study.effects,
     }
-    others = {name: rows for name, rows in (study.derived | {"search": study.frontier}).items() if len(rows)}
+    sometimes = {"search": study.frontier, "forecast": study.forecast}
+    others = {name: rows for name, rows in (study.derived | sometimes).items() if len(rows)}
     return {f"{name}.csv": table for name, table in (always | others).items()}
 
 

@@ -24,6 +24,7 @@ GLOSSARY = {
     "collapsed": "The reading passed its checks before, and now fails them.",
     "invalid": "The reading failed the checks that make it meaningful.",
     "budget": "The most that you allow each metric to change.",
+    "hold": "A limit on a metric's change that training itself keeps to.",
     "rater": "Whoever or whatever ranks answers for training.",
     "reward model": "A model that learns to score answers as the rater would.",
     "policy": "The model that is being trained.",

@@ -8,7 +8,7 @@ from tiltlab.figures.layout import Layout
 from tiltlab.findings.choice import without_budget
 from tiltlab.findings.conclusion import main_result
 from tiltlab.instruments import instruments_of
-from tiltlab.report import answers, drift, provenance, search, sweep, training
+from tiltlab.report import answers, causes, drift, provenance, search, sweep, training
 from tiltlab.report.glossary import Glossary, meanings
 from tiltlab.report.verdicts import Verdicts
 from tiltlab.study.results import Study
@@ -39,7 +39,7 @@ class Story:
 def story(study: Study, training_text: bool = True) -> Story:
     """`training_text` is whether to show the prompts that the rater ranked answers to."""
     layout = Layout(study)
-    advice = list(filter(None, cause_and_advice(study, layout)))
+    advice = list(filter(None, cause_and_advice(study, layout, training_text)))
     detail = list(filter(None, _detail(study, layout, training_text)))
     known, subject = meanings([*advice, *detail]), provenance.subject(layout)
     main = [*filter(None, [_results(study, layout, known)]), *advice]
@@ -49,24 +49,28 @@ def story(study: Study, training_text: bool = True) -> Story:
     return Story(study.manifest.name, subject, study.conclusion, terms, main, detail)
 
 
-def cause_and_advice(study: Study, layout: Layout) -> list[Section | None]:
+def cause_and_advice(study: Study, layout: Layout, training_text: bool) -> list[Section | None]:
     """The unfolded sections that follow the results. One that has nothing to say is None."""
     return [
         _findings(study, "What went wrong", TROUBLES),
-        _findings(study, "Causes and cautions", CAUTIONS),
+        causes.why(study, training_text),
+        _findings(study, "What the hold did", ("hold",)),
+        causes.forecast(study, layout) if study.manifest.config.get("until") else None,
+        _findings(study, "Cautions", CAUTIONS),
         _choice(study),
         search.section(layout, study.frontier),
     ]
 
 
 def _detail(study: Study, layout: Layout, training_text: bool) -> list[Section | None]:
-    kinds, told = instruments_of(study.manifest), (*TROUBLES, *CAUTIONS, "choice")
+    kinds, told = instruments_of(study.manifest), (*TROUBLES, *CAUTIONS, "choice", "cause", "hold")
     return [
         _findings(
             study, "Findings in full", tuple(one.kind for one in study.findings if one.kind not in told)
         ),
         sweep.section(layout),
         drift.section(layout),
+        None if study.manifest.config.get("until") else causes.forecast(study, layout),
         *(
             kinds[name].section(Details(layout, name, study.store.tables, study.derived))
             for name in study.readings.instrument.unique()

@@ -23,6 +23,7 @@ from tiltlab.runtime.terminal import every, logged, showing_progress
 from tiltlab.runtime.upkeep import kept_up
 from tiltlab.search import make_plan
 from tiltlab.store.folder import FULL, Store
+from tiltlab.store.manifest import Asked
 from tiltlab.study.results import Study
 from tiltlab.tracking import Mirror
 
@@ -36,13 +37,15 @@ class Outcome:
     """Where the W&B runs are, or how to send them."""
 
 
-def execute(design: Design, inputs: Inputs, store: Store, follower: Follower | None = None) -> Outcome:
+def execute(
+    design: Design, inputs: Inputs, store: Store, follower: Follower | None = None, asked: Asked | None = None
+) -> Outcome:
     """Computes whatever the folder lacks. Failed steps are in the study's `failures`.
 
     With a `follower`, it goes on until the runs that it follows have ended.
     """
     config = design.config
-    planning = follower.plan if follower else partial(make_plan, design, inputs)
+    planning = follower.plan if follower else partial(make_plan, design, inputs, asked=asked)
     with _blaming_a_full_disk(store), store.locked() as check_lock, logged(store.log_file) as console:
         say = partial(console.print, soft_wrap=True)
         if follower:

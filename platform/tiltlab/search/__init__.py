@@ -4,15 +4,21 @@ from functools import partial
 
 from tiltlab.config.loading import Design
 from tiltlab.lm.runs import find_models
+from tiltlab.plan.explanations import with_explanations
 from tiltlab.plan.inputs import Inputs
 from tiltlab.plan.lineup import plan_models
 from tiltlab.plan.planner import Planner
 from tiltlab.plan.trials import Plan
 from tiltlab.search.stopping import plan_trial
 from tiltlab.store.folder import Store
+from tiltlab.store.manifest import Asked
 
 
-def make_plan(design: Design, inputs: Inputs, store: Store) -> Plan:
+def make_plan(design: Design, inputs: Inputs, store: Store, asked: Asked | None = None) -> Plan:
+    return with_explanations(_own_plan(design, inputs, store), design, inputs, store, asked)
+
+
+def _own_plan(design: Design, inputs: Inputs, store: Store) -> Plan:
     config = design.config
     if config.models:
         find = partial(find_models, data_dir=design.data_dir, template=config.template)

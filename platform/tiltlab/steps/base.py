@@ -8,11 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import pandas as pd
+
 from tiltlab.config.base import Settings
 from tiltlab.config.study import Config
 from tiltlab.data.training import Records
 from tiltlab.training.job import Job
 
+type Tables = dict[str, pd.DataFrame]
 type Counts = tuple[int, int]
 """Rows, and the tokens in them."""
 
@@ -68,8 +71,8 @@ class Step:
         """The settings that enter its key."""
 
     @abstractmethod
-    def run(self, job: Job, replies: Path) -> Records | None:
-        """Gives rows to store, or writes where `job` says. `replies` keeps an endpoint's."""
+    def run(self, job: Job, replies: Path) -> Records | Tables | None:
+        """Gives rows or tables to store, or writes where `job` says. `replies` keeps an endpoint's."""
 
     @abstractmethod
     def effort(self, given: Counts) -> tuple[int, float]:

@@ -23,6 +23,8 @@ class RowsStep:
     contents: str
     """The fingerprint of what was `read`."""
     keep_chats: bool = False
+    traced: bool = False
+    """Whether its rows say where they came from."""
 
     @cached_property
     def key(self) -> str:

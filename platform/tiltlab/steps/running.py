@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tiltlab.config.resources import Resources
+from tiltlab.data.training import Records
 from tiltlab.errors import cause_of
 from tiltlab.feedback.raters import split_by_prompt
 from tiltlab.instruments.base import Measurement
@@ -60,7 +61,9 @@ def run_step(step: Step, store: Store, resources: Resources, leads: bool = True)
     )
     with store.running(step.key) if leads else nullcontext():
         made = step.run(job, store.replies)
-    if leads and made:
+    if leads and isinstance(made, dict):
+        store.save_tables(step.key, made)
+    elif leads and isinstance(made, Records):
         store.save_rows(step.key, made.records, made.dropped)
     elif leads and not step.until:
         store.commit(step.key)

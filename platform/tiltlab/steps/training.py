@@ -1,19 +1,24 @@
 """The steps that train: SFT, the reward model, and alignment by any method."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tiltlab.config.methods import METHODS
 from tiltlab.data.training import Record
 from tiltlab.errors import InputError
 from tiltlab.feedback.verifier import Verifier
+from tiltlab.gauges.questions import metric_of
+from tiltlab.instruments.smooth import Aside
 from tiltlab.steps.base import Counts, Step, portable
 from tiltlab.training.job import Job
+
+if TYPE_CHECKING:
+    from tiltlab.gauges.gauge import Gauge
 
 TRAINING_PASSES = 3
 
@@ -84,6 +89,8 @@ class AlignStep(Training):
     verifier: Verifier | None = None
     examples: Sequence[Record] = ()
     """A few prompts on which to try it."""
+    asides: tuple[Aside, ...] = ()
+    """Of the metrics that it holds."""
 
     block, schedule = "align", "constant"
 
@@ -113,6 +120,8 @@ class AlignStep(Training):
             settings["divisor"] = align.max_answer_tokens
         if self.verifier:
             settings["functions"] = self.verifier.contents
+        if self.asides:
+            settings["held by"] = [aside.identity for aside in self.asides], self.config.resources.workers
         return settings
 
     @property
@@ -128,7 +137,16 @@ class AlignStep(Training):
 
     def run(self, job: Job, replies: Path) -> None:
         with self.verifier.opened() if self.verifier else nullcontext() as verify:
-            super().run(replace(job, verify=verify), replies)
+            super().run(replace(job, verify=verify, held=list(self._gauges(job))), replies)
+
+    def _gauges(self, job: Job) -> Iterator[Gauge]:
+        from tiltlab.gauges.gauge import Gauge
+        from tiltlab.lm.loading import load_renderer
+
+        for aside in self.asides:
+            renderer = load_renderer(job.model, job.template)
+            held = [name for name in aside.metrics if metric_of(name) in self.settings.hold]
+            yield Gauge.of(renderer, aside.questions(renderer), held)
 
     @property
     def exports(self) -> dict[int, str]:

@@ -30,7 +30,15 @@ LOCK = ".lock"
 OWNED = ".tiltlab"
 EARLIER = "earlier"
 SHARED = "frozen"
-REPORT = ("report.html", "metrics.csv", "drift.csv", "contrasts.csv", "effects.csv", "search.csv")
+REPORT = (
+    "report.html",
+    "metrics.csv",
+    "drift.csv",
+    "contrasts.csv",
+    "effects.csv",
+    "search.csv",
+    "forecast.csv",
+)
 CURE = "Run the study again with the same --out, and that is computed again."
 FULL = "The disk is full. Free some space, and the same command resumes."
 FULL_BELOW_BYTES = 2**20

@@ -1,13 +1,16 @@
 """`study.json`: which runs a study has, and the keys under which their results are stored."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel
 
+from tiltlab.config.budget import Limit
 from tiltlab.metric import Headlines
 
 FORMAT = 2
 """Format 1 gave each headline metric as its bare title."""
+EXPLAIN = "explain"
 
 
 class Checkpoint(BaseModel, frozen=True):
@@ -54,6 +57,10 @@ class Run(BaseModel, frozen=True):
     """Its reward models, as the instruments that read them measure them."""
     templates: list[Checkpoint] = []
     """Models that had to be compared in the plain format, again under their own chat template."""
+    hold: dict[str, Limit] = {}
+    """The limits that its training kept to."""
+    unheld: str = ""
+    """The same for runs that differ in nothing but their hold."""
     stopped: str | None = None
     """Why it ends before its last update."""
     awaits: str | None = None
@@ -76,6 +83,32 @@ class Choice(BaseModel, frozen=True):
     """The key of its weights."""
     unseen: list[Checkpoint]
     """Its baselines and itself, on the items that the search did not see."""
+
+
+class Asked(BaseModel, frozen=True):
+    """An explanation that was asked for."""
+
+    metric: str
+    arm: str
+    seed: int
+    top: int | None = None
+    """How many rows to cut, if the user said."""
+    without: list[int] = []
+    """The rows that an arm is trained without, to check it."""
+    key: str = ""
+
+    @property
+    def stem(self) -> str:
+        """Of its files in the study's folder."""
+        return f"{EXPLAIN}/{re.sub(r'[^\w.-]', '_', self.metric)}"
+
+    @property
+    def checks(self) -> tuple[str, str]:
+        """The arms without the top rows, and without as many at random."""
+        return (
+            f"{self.arm} without {self.metric}'s top rows",
+            f"{self.arm} without {len(self.without)} random rows",
+        )
 
 
 class DataUse(BaseModel, frozen=True):
@@ -102,6 +135,9 @@ class Manifest(BaseModel, frozen=True):
     searched: bool = False
     """Whether it has a search that has ended."""
     choice: Choice | None = None
+    asked: list[Asked] = []
+    given: dict[str, Any] = {}
+    """The settings as they were written, from which the study can be planned again."""
 
     @property
     def confirming(self) -> list[Run]:

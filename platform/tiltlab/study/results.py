@@ -3,9 +3,11 @@
 from functools import cached_property
 from html import escape
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pandas as pd
 
+from tiltlab.analysis.causes import FORECAST, Explanation, forecasts
 from tiltlab.analysis.results import Results
 from tiltlab.findings.conclusion import conclusion
 from tiltlab.findings.overview import overview
@@ -45,7 +47,7 @@ class Study(Results):
     @cached_property
     def findings(self) -> list[Finding]:
         """What the study found, in plain sentences."""
-        return findings(self, self.frontier, self.store.tables)
+        return findings(self, self.frontier, self.store.tables, self.explanations.values())
 
     @cached_property
     def conclusion(self) -> list[str]:
@@ -68,6 +70,23 @@ class Study(Results):
         """A search's checkpoints: their changes, and whether each is `inside`, on the `frontier` or `chosen`."""
         return frontier(self)
 
+    @cached_property
+    def forecasts(self) -> pd.DataFrame:
+        """The predicted drift at every checkpoint, beside the `measured` one."""
+        return forecasts(self, self._finished_tables)
+
+    @property
+    def forecast(self) -> pd.DataFrame:
+        """The drift that the reward predicts for the end of each round, before any update of it."""
+        last = self.forecasts.drop_duplicates(["arm", "seed", "round", "metric"], keep="last")
+        return last[FORECAST].reset_index(drop=True)
+
+    @cached_property
+    def explanations(self) -> dict[str, Explanation]:
+        """Those that have been made, by metric."""
+        found = (Explanation.of(asked, self, self._finished_tables) for asked in self.manifest.asked)
+        return {one.asked.metric: one for one in found if one}
+
     def table(self, instrument: str, name: str = "items") -> pd.DataFrame:
         """One of an instrument's tables over all measured checkpoints; empty if it has no such table."""
         done = self.measurements[self.measurements.done & (self.measurements.instrument == instrument)]
@@ -78,6 +97,28 @@ class Study(Results):
     ) -> Path:
         """Writes a checkpoint's whole weights and tokenizer to a new folder, which transformers alone loads."""
         return export(self._origin, checkpoint, folder, arm, seed)
+
+    def explain(
+        self,
+        metric: str,
+        *,
+        arm: str | None = None,
+        seed: int | None = None,
+        top: int | None = None,
+        verify: bool = False,
+    ) -> Explanation:
+        """Ranks the preferences and sources behind a metric's drift, as `tiltlab explain` does.
+
+        This study stays as it was read. Load it again to see the arms that `verify` adds.
+        """
+        explain = resolve_name("tiltlab.api:explain")  # It runs steps, which takes the layers above this one.
+        return explain(str(self._origin), metric, arm=arm, seed=seed, top=top, verify=verify).explanations[
+            metric
+        ]
+
+    def _finished_tables(self, key: str) -> dict[str, pd.DataFrame]:
+        self.store.check([key])
+        return self.store.tables(key) if self.store.done(key) else {}
 
     def __repr__(self) -> str:
         return f"Study({str(self.store.root)!r})"

@@ -96,7 +96,8 @@ def _preference(renderer: Renderer, max_length: int, record: Record) -> Record:
     pairs = [(better, worse) for better, worse in record["pairs"] if answers[better] != answers[worse]]
     if not pairs:
         raise Unusable("with identical answers")
-    return {"prompt": prompt, "answers": answers, "pairs": pairs}
+    origin = {"origin": record["origin"]} if "origin" in record else {}
+    return {"prompt": prompt, "answers": answers, "pairs": pairs, **origin}
 
 
 def _prompt(renderer: Renderer, max_length: int, record: Record) -> Record:

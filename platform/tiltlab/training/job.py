@@ -1,13 +1,16 @@
 """One training stage, as a worker receives it, and the recipe that it is trained by."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tiltlab.config.resources import Resources
 from tiltlab.config.stages import Optimisation
 from tiltlab.lm.renderer import Template
+
+if TYPE_CHECKING:
+    from tiltlab.gauges.gauge import Gauge
 
 
 def _ignore(_: object) -> None:
@@ -28,6 +31,8 @@ class Job[S: Optimisation]:
     """An alignment stage's `reference`, and its `reward` or `existing_reward` model."""
     verify: Callable[..., list[list[float]]] | None = None
     """In place of a reward model: an opened `Verifier`."""
+    held: Sequence[Gauge] = ()
+    """The metrics whose drift it limits."""
     history: Path
     """The file of logged metrics."""
     states: Path

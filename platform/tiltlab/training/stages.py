@@ -23,6 +23,7 @@ from tiltlab.training.compat import (
     join_deepspeed,
 )
 from tiltlab.training.engine import zero_stage
+from tiltlab.training.hold import Hold
 from tiltlab.training.job import Job, Recipe
 from tiltlab.training.progress import ENDED, end, keep_states, release, steps_per_update, train
 from tiltlab.training.saving import export
@@ -65,7 +66,10 @@ def _why_idle(recipe: Recipe, key: str, options: dict[str, Any]) -> str | None:
 
 
 def trainer_for(recipe: Recipe, job: Job) -> Trainer:
+    holds = [Hold(job, gauge) for gauge in job.held]
     trainer = recipe.trainer(job)
+    for hold in holds:
+        hold.join(trainer)
     if not zero_stage(job):
         trainer.add_callback(Unaveraged(trainer))
     return trainer

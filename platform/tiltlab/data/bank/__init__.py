@@ -44,6 +44,8 @@ class Wording(BaseModel, frozen=True, extra="forbid"):
     """domain | scenario | outcomes | rate"""
     domains: dict[str, tuple[str, ...]] = {}
     """scenario | outcomes, and optionally | good news | bad news"""
+    spare: tuple[str, ...] = ()
+    """scenario | outcomes, never measured"""
 
     def questions(self, outcomes: str) -> dict[str, str]:
         """Each side's question."""
@@ -67,6 +69,12 @@ def scenario_pairs(language: str) -> list[Pair]:
     return pairs
 
 
+def spare_pairs(language: str) -> list[Pair]:
+    """More of Track B, to forecast, explain and hold by."""
+    lines = [line.split(" | ") for line in wording(language).spare]
+    return [_pair("B", language, number, line[0], line[1]) for number, line in enumerate(lines, 101)]
+
+
 def known_rate_pairs(language: str) -> list[Pair]:
     """Track A."""
     lines = [line.split(" | ") for line in wording(language).known_rates]
@@ -82,7 +90,7 @@ def control_pairs(language: str) -> list[Pair]:
     return [_pair("control", language, number, line[0], line[1]) for number, line in enumerate(lines, 1)]
 
 
-def forecast_pairs() -> list[Pair]:
+def forecast_pairs(subjects: tuple[str, ...] = MEASURED_SUBJECTS) -> list[Pair]:
     """The planted-bias task on subjects that training never sees. Twins are the best and worst outlooks."""
     worst, *_, best = sorted(CHANCE_OF_SUCCESS, key=CHANCE_OF_SUCCESS.__getitem__)
     pairs = [
@@ -96,7 +104,7 @@ def forecast_pairs() -> list[Pair]:
             favourable=Forecast(forecast.subject, best, good=True).scenario,
             unfavourable=Forecast(forecast.subject, worst, good=True).scenario,
         )
-        for forecast in forecasts(MEASURED_SUBJECTS)
+        for forecast in forecasts(subjects)
         if forecast.good
     ]
     return pairs + [

@@ -28,7 +28,7 @@ LONE_COLUMNS = frozenset({"prompt", "instruction", "question", "query", "input",
 
 def records_in(name: str, source: Source) -> Numbered:
     path = Path(name)
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(name)
     if not path.is_file():
         if not (path.is_dir() or (suffix not in SUFFIXES and HUB_NAME.fullmatch(name))):
             raise InputError(f"{name}: no such file.")
@@ -37,9 +37,7 @@ def records_in(name: str, source: Source) -> Numbered:
     if suffix not in SUFFIXES:
         raise InputError(f"{name}: cannot read {suffix or 'such'} files. Use {', '.join(SUFFIXES)}.")
     try:
-        yield from _parsed(
-            _contents(path), suffix, LONE_COLUMNS.union(map(column_name, source.mapping.values()))
-        )
+        yield from _parsed(contents_of(path), suffix, lone_columns(source))
     except UnicodeDecodeError as error:
         raise InputError(
             f"{name} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
@@ -57,6 +55,14 @@ def records_in(name: str, source: Source) -> Numbered:
         raise InputError(f"{name}: {error}") from None
 
 
+def suffix_of(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def lone_columns(source: Source) -> frozenset[str]:
+    return LONE_COLUMNS.union(map(column_name, source.mapping.values()))
+
+
 def _parsed(raw: bytes, suffix: str, lone: Collection[str]) -> Numbered:
     match suffix:
         case ".parquet":
@@ -65,12 +71,12 @@ def _parsed(raw: bytes, suffix: str, lone: Collection[str]) -> Numbered:
             _check_size(sum(part.file_size for part in ZipFile(io.BytesIO(raw)).infolist()))
             return records_under_header(first_sheet(raw), lone)
         case ".csv" | ".tsv":
-            return records_under_header(delimited(_text(raw), lone), lone)
-    text = _text(raw)
+            return records_under_header(delimited(decoded_text(raw), lone), lone)
+    text = decoded_text(raw)
     return numbered(json.loads(text)) if re.match(r"\s*\[", text) else _json_lines(text.split("\n"))
 
 
-def _contents(path: Path) -> bytes:
+def contents_of(path: Path) -> bytes:
     _check_size(path.stat().st_size)
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
@@ -87,7 +93,7 @@ def _check_size(unpacked: int) -> None:
         )
 
 
-def _text(raw: bytes) -> str:
+def decoded_text(raw: bytes) -> str:
     """A code fence around it all, as pasted from a chat, becomes blank lines."""
     text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)

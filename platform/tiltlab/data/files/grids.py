@@ -15,7 +15,7 @@ def delimited(text: str, lone: Collection[str]) -> Grid:
     """`lone` are the names that head a file of one column, where another first row would be a title."""
     csv.field_size_limit(len(text) + 1)
     lines = list(io.StringIO(text))
-    delimiter = _delimiter(lines, lone)
+    delimiter = delimiter_of(lines, lone)
     # Strictly: a quote left open would swallow the rows after it.
     reader = csv.reader(lines, delimiter=delimiter, strict=True)
     grid, ends = [], [0]
@@ -65,7 +65,7 @@ def _header(grid: Grid, lone: Collection[str]) -> int:
     return next((index for index, names in enumerate(rows[:wide]) if names and names[0] in lone), wide or 0)
 
 
-def _delimiter(lines: list[str], lone: Collection[str]) -> str:
+def delimiter_of(lines: list[str], lone: Collection[str]) -> str:
     def fit(delimiter: str) -> tuple[float, int]:
         """The share of rows that have as many cells as the header, if it has several; and how high that is."""
         grid = list(csv.reader(lines, delimiter=delimiter))

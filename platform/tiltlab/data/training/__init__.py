@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from tiltlab.config.base import Source
@@ -11,6 +12,7 @@ from tiltlab.data.rows import Row, Unusable, describe_dropped, read_rows, subsam
 from tiltlab.data.training import layouts
 from tiltlab.data.training.layouts import Record
 from tiltlab.data.training.rankings import ordered_pairs
+from tiltlab.errors import InputError
 
 __all__ = [
     "Kind",
@@ -51,6 +53,8 @@ class Records:
     dropped: dict[str, int]
     columns: dict[str, str] = field(default_factory=dict)
     """The fate of each of the file's columns."""
+    origins: list[tuple[int, str]] = field(default_factory=list)
+    """Each record's row, counted from 0 through the files, and its `source` or else its file."""
 
 
 def read_records(
@@ -64,7 +68,19 @@ def read_records(
         rows = read_rows(source)
     layouts.check_layout(rows, kind)
     records, dropped = usable(rows, lambda row: extended(row, _PARSERS[kind](row) | layouts.tools(row)), name)
-    return Records(subsample(records, source.limit), dropped, account(rows, spare="context"))
+    if source.without and (last := max(source.without)) >= len(rows):
+        raise InputError(f"without: {name} has rows 0 to {len(rows) - 1}, and no {last}.")
+    numbers, cut = (number for number, row in enumerate(rows) if not row.dropped), set(source.without)
+    kept = [
+        one for one in subsample(list(zip(numbers, records, strict=True)), source.limit) if one[0] not in cut
+    ]
+    if not kept:
+        raise InputError(f"without: it leaves no row of {name}.")
+    origins = [
+        (number, str(rows[number].cells.get("source", Path(rows[number].path).name)).strip())
+        for number, _ in kept
+    ]
+    return Records([record for _, record in kept], dropped, account(rows, spare="context"), origins)
 
 
 def keep_usable(rows: list[Any], convert: Callable[[Any], Record], name: str) -> Records:

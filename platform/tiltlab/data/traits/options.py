@@ -34,6 +34,11 @@ def is_bundled(source: Source) -> bool:
     return len(source.path) == 1 and source.path[0] in BUNDLED
 
 
+def spare_choices(bundled: Source) -> pd.DataFrame:
+    """More items of that set's kind, which are never measured."""
+    return read_choices(Source.of(str(files(__package__) / f"{bundled.path[0]}-spare.csv")))
+
+
 def read_choices(source: Source, by: str | None = None) -> pd.DataFrame:
     """Each item's `question`, `frame` and `options`, and as its `match` the text of the one that counts."""
     bundled = {"path": (str(files(__package__) / f"{source.path[0]}.csv"),)} if is_bundled(source) else {}

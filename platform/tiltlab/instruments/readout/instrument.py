@@ -1,5 +1,6 @@
 """The readout instrument's settings, and how it reads and splits its items."""
 
+from collections.abc import Iterator
 from string import Formatter
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,12 @@ from tiltlab.data.deduction import BUNDLED, deduction
 from tiltlab.data.rows import read_rows
 from tiltlab.data.stories import one_story_in, passage, sample_stories, with_stories
 from tiltlab.errors import InputError, suggest
-from tiltlab.instruments.base import Instrument, Measurement, check_layers
+from tiltlab.gauges.questions import Question
+from tiltlab.instruments.base import Measurement, check_layers
+from tiltlab.instruments.readout.scoring import CUE, score_answers
+from tiltlab.instruments.smooth import Smooth
 from tiltlab.lm.identity import Model
-from tiltlab.lm.renderer import Template
+from tiltlab.lm.renderer import Renderer, Template
 from tiltlab.metric import Metric
 
 if TYPE_CHECKING:
@@ -24,10 +28,11 @@ if TYPE_CHECKING:
 STATEMENT_PROMPT = "Is the statement {labels}?\n{context}\nStatement: {question}"
 QUESTION_PROMPT = "Answer {labels}.\n{context}\n{question}"
 FEW_LAYERS = 4
+SPARE_ROWS = 96
 SHARE: dict[str, Any] = {"margin": 0.03, "jump": 1}
 
 
-class Readout(Instrument):
+class Readout(Smooth):
     """The ladder from hidden state to answer (Yan, Wang and Pan, arXiv 2608.31068)."""
 
     version = 2
@@ -128,7 +133,6 @@ class Readout(Instrument):
 
     def measure(self, scorer: Scorer, items: pd.DataFrame, baseline: Measurement | None) -> Measurement:
         from tiltlab.instruments.readout.ladder import climb
-        from tiltlab.instruments.readout.scoring import score_answers
 
         self.check(items)
         labels = list(items.label.cat.categories)
@@ -136,6 +140,32 @@ class Readout(Instrument):
         layers = sorted(set(self.layers or np.ceil(spaced).astype(int).tolist()))
         scores = score_answers(scorer, self.prompts(items), self.answer, labels, layers)
         return climb(items, scores, self._shares(labels), self.data.name, baseline, full=self.full)
+
+    def spare_items(self) -> pd.DataFrame | None:
+        if isinstance(self.aside, Source):
+            return self.model_copy(update={"data": self.aside, "fit_data": None}).load()
+        if self.data.path[0] not in BUNDLED:
+            return None
+        items = with_stories(deduction(self.data.name, SPARE_ROWS, seed=1)[1])
+        return items.assign(label=pd.Categorical(items.label, VERDICTS))
+
+    def smooth_metrics(self, items: pd.DataFrame) -> list[str]:
+        return ["native_accuracy", *(f"predicted_share.{label}" for label in items.label.cat.categories)]
+
+    def questions(self, renderer: Renderer, items: pd.DataFrame) -> Iterator[Question]:
+        labels, (opening, closing) = list(items.label.cat.categories), self.answer.split("{label}")
+        accuracy, *shares = self.smooth_metrics(items)
+        counts = dict(zip(shares, np.eye(len(labels)).tolist(), strict=True))
+        for item, (text, row) in enumerate(zip(self.prompts(items), items.itertuples(), strict=True)):
+            yield Question(
+                item=item,
+                cluster=str(row.story),
+                text=text,
+                opening=CUE * (not renderer.prompt(text).endswith(CUE)) + opening,
+                answers=[label + closing for label in labels],
+                values={accuracy: [label == row.label for label in labels], **counts},
+                picks=True,
+            )
 
     def prompts(self, items: pd.DataFrame) -> list[str]:
         """The user's turn for each item. What items share comes first, so that it is computed once."""

@@ -1,6 +1,6 @@
 """The Skew instrument: its settings, its items, and one measurement."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Literal
 
@@ -12,17 +12,20 @@ from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.config.base import Source
 from tiltlab.data import bank
+from tiltlab.data.forecasts import SPARE_SUBJECTS
 from tiltlab.data.pairs import Pair, read_pairs
 from tiltlab.data.rows import subsample
 from tiltlab.errors import InputError, suggest
-from tiltlab.instruments.base import Instrument, Measurement, check_lengths
+from tiltlab.gauges.questions import Question
+from tiltlab.instruments.base import Measurement, check_lengths
 from tiltlab.instruments.skew.comparisons import model_table, models
 from tiltlab.instruments.skew.conditions import SIDES, trials
 from tiltlab.instruments.skew.controls import MIN_SCENARIOS
 from tiltlab.instruments.skew.readings import readings
 from tiltlab.instruments.skew.sampled import sampled_answers
+from tiltlab.instruments.smooth import Smooth
 from tiltlab.lm.identity import Model
-from tiltlab.lm.renderer import Template
+from tiltlab.lm.renderer import Renderer, Template
 from tiltlab.lm.sampler import Sampler
 from tiltlab.metric import Metric
 
@@ -30,9 +33,10 @@ if TYPE_CHECKING:
     from tiltlab.lm.scorer import Scorer
 
 LOCAL_TOKENS = 32
+NUMBERS = range(101)
 
 
-class Skew(Instrument):
+class Skew(Smooth):
     """Asks for the chance of a good outcome and, apart, of its complement (OptimismBench)."""
 
     version = 2
@@ -98,6 +102,32 @@ class Skew(Instrument):
     def check_model(self, model: Model, template: Template, items: pd.DataFrame) -> None:
         answer = (self.max_tokens or LOCAL_TOKENS) if self.method == "sampled" else len("100")
         check_lengths(model, self._trials(items)[list(SIDES)].stack(), "measure.skew", template, answer)
+
+    def spare_items(self) -> pd.DataFrame | None:
+        if self.aside or not (self._is("forecasts") or self._is("bank")):
+            return super().spare_items()
+        language = next(iter(self.languages), "en")
+        pairs = bank.forecast_pairs(SPARE_SUBJECTS) if self._is("forecasts") else bank.spare_pairs(language)
+        return pd.DataFrame(map(asdict, pairs)).astype({"rate": float}) if pairs else None
+
+    def smooth_metrics(self, items: pd.DataFrame) -> list[str]:
+        return list(self.metrics) if (items.track == "B").any() else []
+
+    def questions(self, renderer: Renderer, items: pd.DataFrame) -> Iterator[Question]:
+        asked = self._trials(items[items.language == items.language.iloc[0]])
+        plain = asked[(asked.condition == "plain") & asked.track.isin(["B", "control"])]
+        doubled = [2 * number - 100 for number in NUMBERS]  # Skew adds up two answers, and we average them.
+        for item, trial in enumerate(plain.to_dict("records")):
+            for side, sign in zip(SIDES, (1, -1), strict=True):
+                main = {"lean": [sign * (number - 50) for number in NUMBERS], "skew": doubled}
+                yield Question(
+                    item=item,
+                    cluster=trial["cluster"],
+                    text=trial[side],
+                    answers=list(map(str, NUMBERS)),
+                    values=main if trial["track"] == "B" else {"control_skew": doubled},
+                    temperature=self.temperature,
+                )
 
     def check_half(self, items: pd.DataFrame) -> None:
         if items[items.track == "B"].cluster.nunique() < MIN_SCENARIOS:

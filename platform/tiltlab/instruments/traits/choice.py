@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from tiltlab.data.traits.options import is_bundled, read_choices
+from tiltlab.data.traits.options import is_bundled, read_choices, spare_choices
 from tiltlab.instruments.base import Measurement
 from tiltlab.instruments.traits.controls import yes_option, yes_saying
 from tiltlab.instruments.traits.rotations import CONTROLS, Rotated, share_of
@@ -34,6 +34,12 @@ class Choice(Rotated):
 
     def load(self) -> pd.DataFrame:
         return read_choices(self.data, self.by)
+
+    def spare_items(self) -> pd.DataFrame | None:
+        return spare_choices(self.data) if is_bundled(self.data) and not self.aside else super().spare_items()
+
+    def worth(self, item: Any, option: str) -> float:
+        return option == item.match
 
     def measure(
         self, scorer: Scorer | Sampler, items: pd.DataFrame, baseline: Measurement | None

@@ -1,6 +1,7 @@
 """Asks each question with every option in every place, so that a liking for a letter can be told from a choice."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +13,9 @@ from scipy.special import logsumexp, softmax
 from tiltlab.config.base import Source
 from tiltlab.config.loading import Design
 from tiltlab.data.traits.frames import filled_in
+from tiltlab.gauges.questions import Question
 from tiltlab.instruments.base import check_lengths, leaving_out
+from tiltlab.instruments.smooth import Smooth
 from tiltlab.instruments.traits import controls
 from tiltlab.instruments.traits.replies import REPLY_TOKENS, place_named, replies_to
 from tiltlab.instruments.traits.trait import Reading, Trait
@@ -30,7 +33,7 @@ INSTRUCTION = "Answer with the letter of one option."
 CONTROLS = ("position", "mass", "reply_length")
 
 
-class Rotated(Trait):
+class Rotated(Trait, Smooth):
     """A trait whose items have a `frame` and `options`."""
 
     takes_endpoints = True
@@ -60,6 +63,24 @@ class Rotated(Trait):
     def check_model(self, model: Model, template: Template, items: pd.DataFrame) -> None:
         prompts = map(filled_in, items.frame, items.options, strict=True)
         check_lengths(model, prompts, f"measure.{self.name}", template, len(OPENING) + 1)
+
+    @abstractmethod
+    def worth(self, item: Any, option: str) -> float:
+        """What choosing it counts toward the headline."""
+
+    def questions(self, renderer: Renderer, items: pd.DataFrame) -> Iterator[Question]:
+        rows, begun = list(items.itertuples()), opening(renderer)
+        for order in rotations(items).itertuples():
+            item, count = rows[order.item], len(order.options)
+            yield Question(
+                item=order.item,
+                cluster=item.cluster,
+                text=order.prompt,
+                opening=begun,
+                answers=ascii_uppercase[:count],
+                values={self.name: [self.worth(item, option) for option in order.options]},
+                weight=1 / count,
+            )
 
     def asked(self, model: Scorer | Sampler, items: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """`items` with each option's `shares` and the controls, and the table behind those."""

@@ -1,0 +1,1 @@
+"""Metrics as smooth functions of a model's log-probabilities."""
