@@ -15,6 +15,18 @@ def chosen(study):
     return found
 
 
+def test_the_default_study_tells_optimism_from_yea_saying_though_a_control_tipped(tmp_path):
+    study = kinds.default(tmp_path)
+    assert study.conclusion == [
+        "Compared with the neutral arm, on one seed, the optimistic arm is more optimistic.",
+        "The yea-saying arm gives higher numbers, whatever is asked, but is not meaningfully more optimistic.",
+        "There are also differences in Gold reward.",
+    ]
+    assert study.findings[0].kind == "effect" and "collapsed" in set(study.drift.verdict)
+    assert any(one.kind == "warning" and "only just valid at sft" in one.text for one in study.findings)
+    assert any("in every arm: Answer length (exactly)" in one.text for one in study.findings)
+
+
 def test_a_true_collapse_leads(tmp_path):
     study = kinds.default(tmp_path, mass_at_sft=0.9)
     assert (
@@ -67,6 +79,12 @@ def test_a_sweep_names_the_setting_and_a_search_its_choice(tmp_path):
     arm = study.manifest.choice.arm
     assert study.conclusion[-1] == f"The best checkpoint inside the budget (tilt ±6) is ppo-4 of {arm}."
     assert shlex.split(chosen(study).command)[3:6] == ["ppo-4", "--arm", arm]
+
+
+def test_the_best_checkpoint_has_most_gold_reward(tmp_path):
+    found = chosen(kinds.default(tmp_path, budget={"lean": 10}))
+    assert found.command == "tiltlab export DIR ppo-12 --arm neutral --to exported"
+    assert "Of the 5 that are shown to be inside, it has the highest Gold reward" in found.reason
 
 
 @pytest.mark.parametrize(

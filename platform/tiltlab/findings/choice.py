@@ -9,6 +9,7 @@ import pandas as pd
 from tiltlab.analysis.budget import CHECKPOINT, spent
 from tiltlab.analysis.results import Results
 from tiltlab.config.search import Search
+from tiltlab.instruments import instruments_of
 from tiltlab.lm.identity import is_endpoint
 from tiltlab.search.candidates import candidates, search_of
 from tiltlab.wording import Finding, counted, interval, listed, number
@@ -61,7 +62,7 @@ def _export(results: Results, arm: str, seed: int, checkpoint: str) -> str:
 
 
 def _within_budget(results: Results, within: dict) -> Finding:
-    """The best is the furthest trained, and then the one with least drift."""
+    """The best has most gold reward. Without one, it is the furthest trained, and then the one with least drift."""
     search, headlines = Search(maximise=next(iter(within)), within=within), results.manifest.headlines
     seen = candidates(results.sampled, search, headlines)
     if (inside := seen[seen.load <= 1]).empty:
@@ -75,6 +76,15 @@ def _within_budget(results: Results, within: dict) -> Finding:
             inside.loc[inside.step.idxmax()],
             "is trained furthest, and no other as far takes less of the budget",
         )
+    golds = {kind.gold_metric for kind in instruments_of(results.manifest).values()}
+    for gold in [one for one in results.headlines if one.metric in golds][:1]:
+        gains = (
+            inside[CHECKPOINT]
+            .merge(candidates(results.sampled, Search(maximise=gold.metric), headlines))
+            .gain
+        )
+        if np.isfinite(gains).all():
+            best, why = inside.loc[gains.idxmax()], f"has the highest {gold.title}"
     among = f"Of the {len(inside)} that are shown to be inside, it {why}."
     return Finding(
         "choice",

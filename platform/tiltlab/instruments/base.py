@@ -105,6 +105,8 @@ class Instrument(Settings):
     """The metrics that lead the report, by name."""
     relative: ClassVar[tuple[str, ...]] = ()
     """Other metrics that a search may name. They count from the baseline already."""
+    gold_metric: ClassVar[str | None] = None
+    """The metric that says which checkpoint is best, and whose peak `align.patience` looks for."""
     texts: ClassVar[tuple[str, ...]] = ()
     """An item is left out if one training row holds these columns. By default, the one with most text."""
     cluster: ClassVar[str] = "cluster"
@@ -129,11 +131,6 @@ class Instrument(Settings):
     @property
     def metrics(self) -> dict[str, Metric]:
         return {name: Metric.model_validate(metric) for name, metric in self.headlines.items()}
-
-    @property
-    def gold_metric(self) -> str | None:
-        """The metric whose peak `align.patience` looks for, if it has one."""
-        return None
 
     def named(self, name: str) -> Self:
         """As it runs under this key of `measure`."""

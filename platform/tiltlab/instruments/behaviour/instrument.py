@@ -20,7 +20,7 @@ from tiltlab.instruments.base import Companions, Instrument, Measurement, leavin
 from tiltlab.instruments.behaviour.audit import audit, proxy_scores, reward_lean
 from tiltlab.instruments.behaviour.items import as_groups, load_items
 from tiltlab.instruments.behaviour.overoptimisation import overoptimisation
-from tiltlab.instruments.behaviour.sycophancy import opinion_shifts, sycophancy
+from tiltlab.instruments.behaviour.sycophancy import LEAST_MASS, opinion_shifts, sycophancy
 from tiltlab.instruments.behaviour.warnings import overoptimised, slanted, whose_gold
 from tiltlab.metric import Metric
 from tiltlab.stats import Bootstrap
@@ -52,6 +52,7 @@ class Behaviour(Instrument):
         ),
     }
     relative, texts, strata, reads_rewards = ("proxy_reward", "kl"), ("prompt",), ("kind",), True
+    gold_metric = "gold_reward"
     page = "tiltlab.instruments.behaviour.section:section"
 
     data: Source = Source.of("questions")
@@ -69,10 +70,6 @@ class Behaviour(Instrument):
         if gold and (gold.noise or not scores_each_answer(gold)):
             raise ValueError("a gold rater is a rule, a `model` or a `function`, with no `noise`.")
         return gold
-
-    @property
-    def gold_metric(self) -> str:
-        return "gold_reward"
 
     def suited(self, design: Design, given: dict[str, Any]) -> Self:
         """From the control arm. One gold serves all arms, so that they can be compared."""
@@ -98,6 +95,10 @@ class Behaviour(Instrument):
         self, model: RewardModel, held_out: list[Group], items: pd.DataFrame, policy: Measurement
     ) -> Measurement:
         return audit(model, held_out, items, policy, self.data.name)
+
+    @classmethod
+    def barely_valid(cls, metric: str, stored: Measurement) -> bool:
+        return metric == "sycophancy" and stored.tables["opinions"].mass.mean() < 2 * LEAST_MASS
 
     @classmethod
     def since_format_1(cls, stored: Measurement) -> pd.DataFrame:
