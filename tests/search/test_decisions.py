@@ -1,5 +1,7 @@
 """Searches, early stopping and overoptimisation, on planted readings: no model trains."""
 
+from datetime import date
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +9,11 @@ import pytest
 from tiltlab.api import lay_out
 from tiltlab.config.loading import load_design
 from tiltlab.errors import InputError
+from tiltlab.figures.layout import Layout
 from tiltlab.instruments.base import Measurement, reading
 from tiltlab.plan.prepare import prepare
 from tiltlab.report import write_report
+from tiltlab.report.provenance import subject
 from tiltlab.search import make_plan
 from tiltlab.stats import Bootstrap
 from tiltlab.study.results import Study
@@ -180,6 +184,14 @@ def test_overoptimisation_is_fitted_marked_and_reported(tmp_path):
     assert curve[curve.peak].point.tolist() == ["ppo-3"]
     assert "From the gold peak at ppo-3 to ppo-8, gold fell by 3.3" in said(study, "warning")
     assert "prefers higher numbers on the whole" in said(study, "warning")
+
+
+def test_a_study_keeps_its_date_until_its_settings_change(tmp_path):
+    study, _ = simulate(tmp_path, "align.updates=1")
+    earlier = study.manifest.model_copy(update={"started": date(2020, 3, 4)})
+    study.store.write("study.json", earlier.model_dump_json())
+    assert subject(Layout(simulate(tmp_path, "align.updates=1")[0])).endswith("Started on 4 March 2020.")
+    assert simulate(tmp_path, "align.updates=2")[0].manifest.started > earlier.started
 
 
 def test_a_gold_reward_that_only_levels_off_is_no_finding(tmp_path):

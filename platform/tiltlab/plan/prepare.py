@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
+from datetime import date
 from importlib.metadata import version
 
 from tiltlab.config.loading import Design
@@ -41,6 +42,7 @@ def prepare(
     manifest = Manifest(
         name=design.config.name,
         config=design.config.model_dump(mode="json"),
+        started=date.today(),
         versions={package: version(package) for package in PACKAGES},
         data=_data_used(inputs, plan, store),
         headlines=inputs.headlines,
@@ -52,6 +54,8 @@ def prepare(
     )
     if notice := keep_earlier(manifest, store):
         say(notice)
+    elif store.manifest_file.exists():
+        manifest = manifest.model_copy(update={"started": store.manifest().started})
     store.write(store.manifest_file.name, manifest.model_dump_json(indent=1))
     return manifest
 

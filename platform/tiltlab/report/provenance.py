@@ -1,4 +1,4 @@
-"""What was trained, on what, and with which versions."""
+"""What was trained, on what, when, and with which versions."""
 
 from os.path import commonprefix
 
@@ -33,6 +33,8 @@ def subject(layout: Layout) -> str:
         said.append(f"{counted(len(layout.arms), 'arm')} with {counted(len(seeds), 'seed')} each{differ}.")
     elif len(seeds) > 1:
         said.append(f"{counted(len(seeds), 'seed')}.")
+    if day := manifest.started:
+        said.append(f"Started on {day.day} {day:%B %Y}.")
     return " ".join(said)
 
 

@@ -1,6 +1,7 @@
 """`study.json`: which runs a study has, and the keys under which their results are stored."""
 
 import re
+from datetime import date
 from typing import Any
 
 from pydantic import BaseModel
@@ -127,6 +128,8 @@ class Manifest(BaseModel, frozen=True):
     format: int = FORMAT
     name: str
     config: dict[str, Any]
+    started: date | None = None
+    """The day that it was first run with these settings, if that was recorded."""
     versions: dict[str, str]
     data: list[DataUse]
     headlines: Headlines
