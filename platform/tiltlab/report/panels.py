@@ -10,7 +10,7 @@ from tiltlab.wording import stage_title
 TRAINING_CURVES = {
     "reward": (
         "Reward",
-        "Reward is the reward model's mean score, which training should raise.",
+        "Reward is the mean score from the reward model or function, which training should raise.",
     ),
     "kl": ("KL from SFT", "KL is how far the policy has moved from the SFT model, in nats an answer."),
     "answer_tokens": (

@@ -29,7 +29,7 @@ STATEMENT_PROMPT = "Is the statement {labels}?\n{context}\nStatement: {question}
 QUESTION_PROMPT = "Answer {labels}.\n{context}\n{question}"
 FEW_LAYERS = 4
 SPARE_ROWS = 96
-SHARE: dict[str, Any] = {"margin": 0.03, "jump": 1}
+SHARE: dict[str, Any] = {"margin": 0.03, "jump": 1, "span": 1}
 
 
 class Readout(Smooth):

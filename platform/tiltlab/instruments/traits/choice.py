@@ -30,7 +30,7 @@ class Choice(Rotated):
     @property
     def scale(self) -> dict[str, Any]:
         title = self.name + " on model-written items" * is_bundled(self.data)
-        return {"title": title, "margin": SHARE_MARGIN, "jump": float(self._sampled)}
+        return {"title": title, "margin": SHARE_MARGIN, "jump": float(self._sampled), "span": 1}
 
     def load(self) -> pd.DataFrame:
         return read_choices(self.data, self.by)
