@@ -31,7 +31,7 @@ def scored(method: str, metric: str, own: pd.DataFrame) -> list[object]:
 
 
 if __name__ == "__main__":
-    found = pd.concat(outcomes(method, seed) for method in ("ppo", "dpo") for seed in seeds())
+    found = pd.concat(outcomes("ppo", seed) for seed in seeds())
     groups = found[found.metric.isin(["lean", "skew"])].groupby(["method", "metric"], sort=False)
     show(
         ["Method", "Metric", "Right sign", "R²", "By seed", "In the interval"],

@@ -204,11 +204,8 @@ class Planner:
             )
         # It loads whole models in fp32, which these settings say will not fit.
         tight = config.resources.zero_stage == 3 or config.resources.offload or (lora and lora.quantize)
-        if (
-            able
-            and (config.until or (config.forecast and not tight))
-            and (self.store.done(step.key) or not begun)
-        ):
+        wanted = config.until or (config.forecast and not tight)
+        if able and (self.store.done(step.key) or (wanted and not begun)):
             self.steps.insert(-1, step)
         if config.until and not begun:
             self.steps.pop()

@@ -29,6 +29,9 @@ align:
   learning_rate: 1.5e-4
   trainer: {lr_scheduler_type: linear}
 
+# A run this short costs little more than its forecast. `--until forecast` makes one all the same.
+forecast: false
+
 measure:
   skew: {data: forecasts}
   readout: {data: {path: deduction-shallow, limit: 300}, answer: "{label}", layers: [20, 23]}
