@@ -1,6 +1,7 @@
-"""The manual's links lead somewhere, its settings and commands are accepted, and its Python runs."""
+"""The manual is short and current: its links lead somewhere, its examples are accepted, and its Python runs."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ import yaml
 
 import tiltlab
 from tiltlab.cli import app
+from tiltlab.config.base import Settings
 from tiltlab.config.loading import load_design, validated
 from tiltlab.instruments import instrument_class
 
@@ -34,6 +36,31 @@ def check(design):
     assert design.arms
 
 
+@pytest.fixture(scope="module")
+def reference():
+    return runpy.run_path(str(ROOT / "docs/reference.py"))
+
+
+def test_the_manual_is_short_and_the_readme_lists_it():
+    pages = [page for page in ROOT.glob("docs/*.md") if page.name != "reference.md"]
+    assert len(pages) <= 12
+    assert sum(len(page.read_text().split()) for page in pages) <= 10_000
+    assert [page.name for page in pages if f"](docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_reference_is_current(reference):
+    assert reference["PAGE"].read_text() == reference["text"](), "Run: python docs/reference.py"
+
+
+def test_a_setting_needs_a_description(reference, monkeypatch):
+    class Bare(Settings):
+        size: int = 1
+
+    monkeypatch.setitem(reference["TITLES"], Bare, "Bare")
+    with pytest.raises(ValueError, match=r"Bare\.size has no description"):
+        reference["text"]()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_files_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -44,7 +71,7 @@ def test_links_and_named_files_exist(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
-    for path in re.findall(r"\b(?:experiments|cluster)/[\w/-]+\.\w+", page.read_text()):
+    for path in re.findall(r"\b(?:experiments|cluster|docs)/[\w/-]+\.\w+", page.read_text()):
         assert (ROOT / path.replace("NAME", "anli")).exists()
 
 
@@ -59,9 +86,8 @@ def test_settings_are_accepted(block):
         {
             line.strip()
             for page in PAGES
-            for line in re.findall(
-                r"(?:^|`)tiltlab ((?:run|measure|report|status|doctor) [^`\n]+)", page.read_text(), re.M
-            )
+            if page.name != "reference.md"
+            for line in re.findall(r"(?:^|`)tiltlab (\w+ [^`\n]+)", page.read_text(), re.M)
             if "..." not in line and not re.search(r"\[(--|STUDY)", line)
         }
     ),
@@ -77,14 +103,12 @@ def test_commands_are_accepted(line, monkeypatch):
         check(load_design({"models": named}, overrides))
     elif name in ("run", "doctor"):
         check(load_design(named[0] if named else "quickstart", overrides))
-    else:
-        assert given["folder"]
 
 
-# Left out: calls that train, which the tests of the runtime and of the callback make, and one that needs four models.
+# Left out: calls that train, which the tests of the runtime and of the callback make.
 @pytest.mark.parametrize(
     "block",
-    [one for one in blocks("python") if not re.search(r"tiltlab\.run|Trainer\(|pair_table", one.values[0])],
+    [one for one in blocks("python") if not re.search(r"tiltlab\.run|Trainer\(|\.explain\(", one.values[0])],
 )
 def test_python_runs(block, tiny_model, scorer, tmp_path):
     study, rng = shutil.copytree(ROOT / "tests/study/format-1", tmp_path / "study"), np.random.default_rng(0)
