@@ -16,7 +16,6 @@ from typing import Annotated, Any, Literal, TypeAliasType, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
-from tiltlab.instruments.smooth import Smooth
 
 import tiltlab
 from tiltlab.cli import app
@@ -30,6 +29,7 @@ from tiltlab.config.search import Range, Search
 from tiltlab.config.study import Config
 from tiltlab.config.wandb import Wandb
 from tiltlab.instruments import INSTRUMENTS, KINDS
+from tiltlab.instruments.smooth import Smooth
 from tiltlab.instruments.traits.rotations import Rotated
 from tiltlab.instruments.traits.trait import Trait
 from tiltlab.training.reward import REWARD

@@ -95,6 +95,7 @@ def test_settings_are_accepted(block):
 def test_commands_are_accepted(line, monkeypatch):
     monkeypatch.chdir(ROOT)
     line = re.sub(r"(my-)?study\.yaml", "experiments/planted-bias.yaml", line.partition(" #")[0])
+    line = line.replace(" tutorial.yaml", " docs/tutorial/tutorial.yaml")
     name, *words = shlex.split(line.replace("FOLDER", "docs").replace("NAME.yaml", "anli.yaml"))
     given = typer.main.get_command(app).commands[name].make_context(name, words).params
     overrides = [word for word in given.get("words") or () if "=" in word]
