@@ -19,6 +19,7 @@ from tiltlab.instruments import instrument_class
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = typer.main.get_command(app).commands
 STUDY = {"model": "tiny", "sft": {"data": "forecasts"}, "feedback": {"data": "pairs.csv"}}
 
 
@@ -87,7 +88,9 @@ def test_settings_are_accepted(block):
             line.strip()
             for page in PAGES
             if page.name != "reference.md"
-            for line in re.findall(r"(?:^|`)tiltlab (\w+ [^`\n]+)", page.read_text(), re.M)
+            for line in re.findall(
+                rf"(?:^|`)tiltlab ((?:{'|'.join(COMMANDS)}) [^`\n]+)", page.read_text(), re.M
+            )
             if "..." not in line and not re.search(r"\[(--|STUDY)", line)
         }
     ),
@@ -97,7 +100,7 @@ def test_commands_are_accepted(line, monkeypatch):
     line = re.sub(r"(my-)?study\.yaml", "experiments/planted-bias.yaml", line.partition(" #")[0])
     line = line.replace(" tutorial.yaml", " docs/tutorial/tutorial.yaml")
     name, *words = shlex.split(line.replace("FOLDER", "docs").replace("NAME.yaml", "anli.yaml"))
-    given = typer.main.get_command(app).commands[name].make_context(name, words).params
+    given = COMMANDS[name].make_context(name, words).params
     overrides = [word for word in given.get("words") or () if "=" in word]
     named = [word for word in given.get("words") or () if word not in overrides]
     if name == "measure":
