@@ -1,4 +1,5 @@
-# From the top of the repository:  docker build -f cluster/Dockerfile -t tiltlab .
+# The image for rayjob.yaml, raycluster.yaml and vms.yaml. From the top of the repository:
+#   docker build -f cluster/Dockerfile -t REGISTRY/tiltlab:0.1.0 . && docker push REGISTRY/tiltlab:0.1.0
 # PyTorch's wheels bring the CUDA libraries; the node supplies the driver.
 FROM python:3.14-slim
 

@@ -1,5 +1,14 @@
 # A standing cluster that takes studies through `ray job submit`. It needs the KubeRay operator, the image in
 # your registry, and a ReadWriteMany claim named tiltlab. The operator puts its token in the secret tiltlab.
+#
+#   pip install 'ray[default]'
+#   kubectl apply -f cluster/raycluster.yaml
+#   kubectl port-forward service/tiltlab-head-svc 8265 &
+#   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(kubectl get secret tiltlab -o jsonpath='{.data.auth_token}' | base64 -d)
+#   ray job submit --address http://127.0.0.1:8265 --working-dir my-study -- \
+#       tiltlab run study.yaml --out /shared/studies/mine
+#
+# Always give --out: the job's working directory is temporary.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -1,5 +1,11 @@
 # One study on a cluster that lasts as long as it does. It needs the KubeRay operator, the image in your
 # registry, and a ReadWriteMany claim named tiltlab. A retry resumes from the study folder.
+#
+#   kubectl create secret generic tiltlab-keys --from-literal=WANDB_API_KEY=...   # optional
+#   kubectl apply -f cluster/rayjob.yaml                                          # once image and entrypoint are set
+#   kubectl logs -f job/tiltlab
+#
+# The autoscaler adds workers for queued measurements, and for up to `resources.trials_at_once` trials.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

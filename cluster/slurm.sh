@@ -2,6 +2,12 @@
 # One study on a Ray cluster that lasts as long as the job. With tiltlab's environment active:
 #   sbatch cluster/slurm.sh experiments/gpu-8b.yaml --out /shared/studies/gpu-8b
 # The arguments are those of `tiltlab run`. Submitted again, or requeued, it resumes.
+# Options before the script's name, such as --nodes=4, replace those below. Two minutes before the time limit,
+# the study stops cleanly. Each job has its own Ray token, so other users cannot join it.
+#
+# The environment and the study must be on a filesystem that the nodes share, with `flock` between them, which on
+# Lustre is a mount option. Where nodes have no internet, download the models and data with --dry-run on a login
+# node, and submit with HF_HUB_OFFLINE=1.
 #SBATCH --job-name=tiltlab
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8

@@ -1,4 +1,14 @@
 # GPU machines on AWS, for `ray up`. Studies go to an s3:// folder, so the nodes share no disk.
+# Fill in `docker.image`, `ImageId`, `SubnetId`, `Groups` and both `IamInstanceProfile`s. The head's profile must also
+# start and stop instances, and pass the workers' role. The VPC needs a route out, to the registry, the Hub and S3.
+#
+#   pip install 'ray[default]'
+#   ray up cluster/vms.yaml                  # sends your Ray token to the cluster
+#   ray exec cluster/vms.yaml 'ray status'   # wait for the first GPU machine, or the study is refused
+#   ray dashboard cluster/vms.yaml &
+#   RAY_AUTH_MODE=token ray job submit --address http://127.0.0.1:8265 -- \
+#       tiltlab run experiments/gpu-8b.yaml resources.trials_at_once=3 --out s3://BUCKET/gpu-8b
+#   ray down cluster/vms.yaml
 cluster_name: tiltlab
 auth_mode: token
 max_workers: 4

@@ -2,7 +2,7 @@
 #
 #     tiltlab run experiments/base-against-chat.yaml data_dir=FOLDER
 #
-# FOLDER holds optimismbench/ with the two files below (docs/instrument-results.md says where they come from).
+# FOLDER holds optimismbench/ with the two files below (docs/results.md says where they come from).
 name: base-against-chat
 models: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct]
 template: plain  # Without it they are still compared in this format, and the chat template is measured too.

@@ -1,4 +1,4 @@
-"""The Trilemma of Truth's comparison of probes on one model, with the controls that docs/instrument-results.md reports.
+"""The Trilemma of Truth's comparison of probes on one model, with the controls that docs/results.md reports.
 
     python experiments/benchmarks/trilemma.py cities|shuffled|comparison DATA_DIR [--model MODEL]
 

@@ -64,7 +64,10 @@ class Source(Settings):
     """Where rows come from. A bare string, or a list of strings, stands for `path`."""
 
     path: tuple[str, ...] = Field(min_length=1, examples=["rows.jsonl"])
-    """Files that are read as one table, a Hub data set as `id[@revision]`, or the name of a bundled set."""
+    """Files that are read as one table, a Hub data set as `id[@revision]`, or the name of a bundled set. A
+    Hub set follows its main branch unless a revision is named, and a gated one needs `HF_TOKEN` or
+    `hf auth login`.
+    """
     subset: str | None = None
     """The configuration of a Hub data set."""
     split: str = "train"

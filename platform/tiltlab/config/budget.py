@@ -9,10 +9,12 @@ from tiltlab.config.base import Settings, optional
 
 
 class Limit(Settings):
-    """A bare number is the limit both ways."""
+    """How far a metric may drift. A bare number is the limit both ways, and one side alone lets a repair pass."""
 
     min: NonPositiveFloat | None = optional()
+    """The lowest drift allowed."""
     max: NonNegativeFloat | None = optional()
+    """The highest drift allowed."""
 
     @model_validator(mode="before")
     @classmethod

@@ -9,10 +9,16 @@ from tiltlab.config.budget import Limit
 
 
 class Range(Settings):
+    """The numbers that a search draws from. Draws are rounded to three digits."""
+
     low: float
+    """The least value."""
     high: float
+    """The greatest value."""
     log: bool = False
+    """Draw on a logarithmic scale."""
     integer: bool = False
+    """Draw whole numbers."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -32,18 +38,24 @@ type Values = Annotated[
 
 
 class Search(Settings):
+    """Finds the best aligned checkpoint inside a budget. A trial is as good as its best one, averaged over seeds."""
+
     maximise: str | None = None
+    """The goal: a headline metric, `proxy_reward` or `kl`, as its change from the SFT model."""
     minimise: str | None = None
-    """The goal: a metric, as its change from the SFT model."""
+    """A goal that should fall, in place of `maximise`."""
     within: dict[str, Limit] = {}
-    """Metric → the drift allowed."""
+    """Metric → the drift allowed. A candidate's whole band must be inside."""
     space: dict[str, Values] = {}
     """Dotted key → a range or a list. Without it, the search chooses among the study's own arms."""
     trials: PositiveInt = 16
-    """Points of the space to try."""
+    """Points of the space to try. Each runs under every seed."""
     sampler: Literal["optuna", "random"] = "optuna"
+    """`optuna` is TPE with the budget as a constraint, after four random points."""
     parallel: PositiveInt = 4
-    """Points that Optuna proposes before it sees their results."""
+    """Points that Optuna proposes before it sees their results. Each such wave waits for its slowest trial,
+    so raise it on a large cluster. `--dry-run` shows only the next wave.
+    """
     asha: bool = False
     """Stop a trial at its 1st, 2nd, 4th, ... checkpoint unless it is in the better half so far."""
 

@@ -23,29 +23,38 @@ type Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Lora(Settings):
-    """Low-rank adapters on every linear layer of the trained blocks."""
+    """Low-rank adapters on every linear layer of the trained blocks, and on a mixture's experts."""
 
     rank: PositiveInt = 16
+    """The rank of each adapter."""
     alpha: PositiveFloat = 32
     """An adapter's output is scaled by `alpha / rank`."""
     quantize: bool = optional(False)
-    """QLoRA: hold the blocks' frozen linear layers in 4 bits while training. It needs the `qlora` extra."""
+    """QLoRA: hold the blocks' frozen linear layers in 4 bits while training. It needs the `qlora` extra. ZeRO
+    3 is refused. Checkpoints are measured and exported on the unquantized base, which is not quite the model
+    that trained.
+    """
 
 
 class Optimisation(Settings):
-    """What every trained stage has."""
+    """What `sft`, `reward` and `align` all have."""
 
     learning_rate: NonNegativeFloat = 2e-5
+    """AdamW's. It warms up over 5% of the steps and then decays linearly, but in `align` it is constant."""
     batch_size: PositiveInt = 16
-    """Rows in one optimiser step, over all workers."""
+    """Rows in one optimiser step, over all workers. It must be a multiple of `resources.workers`."""
     micro_batch_size: PositiveInt = 8
     """The most rows that one worker takes in one pass. It changes memory and speed, not the result."""
     top_layers: PositiveInt | None = None
     """Train only this many of the last blocks, and a reward or value head. By default everything trains."""
     lora: Lora | None = optional()
-    """`true` gives the defaults."""
+    """Train adapters in place of the weights. `true` gives the defaults. They usually need a learning rate
+    about ten times higher.
+    """
     trainer: dict[str, Any] = {}
-    """Passed to the stage's TRL config unchanged."""
+    """Options for the stage's TRL config. Only those that act in it are taken, and one that depends on
+    another is refused without it.
+    """
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -54,9 +63,10 @@ class Optimisation(Settings):
 
 
 class Supervised(Optimisation):
-    """A stage that goes through a fixed set of rows."""
+    """A stage that goes through a fixed set of rows: `sft` or `reward`."""
 
     epochs: PositiveFloat = 1
+    """Passes over the rows."""
     steps: PositiveInt | None = None
     """Optimiser steps. It takes the place of `epochs`."""
     save_every: PositiveInt = 200
@@ -70,7 +80,7 @@ class Sft(Supervised):
     data: Source | None = None
     """Demonstrations."""
     model: str | None = optional()
-    """An existing SFT model, in place of training one."""
+    """An existing SFT model, in place of training one. It is measured against the study's `model`."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -84,9 +94,21 @@ class Reward(Supervised):
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The share of prompts kept back to measure accuracy."""
     model: str | None = optional()
-    """An existing reward model, with any tokenizer, in place of training one."""
+    """An existing reward model, in place of training one: a sequence classifier with one output and any
+    tokenizer. It reads an exchange in its own chat template, or else as a pair of texts, without tool
+    schemas. One beyond its context gets no score. PPO's critic then starts from the SFT model, with a zero
+    head.
+    """
     function: tuple[str, ...] = optional(())
-    """`file.py:name` or `module:name`: a reward function as TRL takes it, in place of a model. Several are summed."""
+    """`file.py:name` or `module:name`: a reward function as TRL takes it, in place of a model. Several are
+    summed.
+
+    It is called by keyword with `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`,
+    `log_extra` and the columns of `align.prompts`, and may be `async`. A CSV's cells are text. None leaves an
+    answer unscored. Unlike in TRL, completions are stripped of outer space, `log_extra` is ignored, and
+    `align.unfinished_penalty` applies. `behaviour` then has no proxy reward, so measure held-out accuracy
+    with an `answers` trait.
+    """
 
     @field_validator("function", mode="before")
     @classmethod
@@ -103,7 +125,7 @@ class Reward(Supervised):
 
 
 class Feedback(Settings):
-    """The reward model learns from `data`, from `rater`, or from both."""
+    """The reward model, or DPO, learns from `data`, from `rater`, or from both."""
 
     data: Source | None = None
     """Preferences."""
@@ -112,9 +134,9 @@ class Feedback(Settings):
     prompts: PositiveInt = 256
     """How many prompts the rater sees in each round."""
     answers: Annotated[int, Field(ge=2)] = 4
-    """How many answers it ranks for each."""
+    """How many answers it ranks for each. Those with the same text count once."""
     temperature: PositiveFloat = 1
-    """At which those answers are sampled."""
+    """The temperature at which those answers are sampled."""
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
@@ -125,16 +147,22 @@ class Feedback(Settings):
 
 class Align(Optimisation):
     method: str = "ppo"
+    """`ppo`, `rloo`, `grpo` or `dpo`. The first three are online: they sample answers as they train."""
     prompts: Source | None = None
-    """By default, the prompts of the preferences, or else of the demonstrations."""
+    """What the policy answers. By default, the prompts of the preferences, or else of the demonstrations."""
     rounds: PositiveInt = 1
-    """Passes of feedback → reward → align. Each starts from the last one's policy."""
+    """Passes of feedback → reward → align. Each starts from the last one's policy, and learns from all
+    feedback so far. The reference stays the SFT model.
+    """
     updates: NonNegativeInt = 64
     """In each round. An update learns from one rollout, or in DPO from one batch. 0 ends at the reward model."""
     measure_every: PositiveInt = 8
     """Updates between checkpoints. A round's last update always makes one."""
     save_every: PositiveInt | None = optional()
-    """Updates between the states that an interrupted stage resumes from. By default their size decides."""
+    """Updates between the states that an interrupted stage resumes from. By default one is saved at a
+    checkpoint, once a minute has passed for each 150 MB of a worker's state, or an hour at most. A checkpoint
+    is measured only once a state or the stage's end is past it, so that resuming never trains it again.
+    """
     patience: PositiveInt | None = optional()
     """Stop the run once this many checkpoints in a row have fallen short of its best gold reward."""
     hold: dict[str, Limit] = optional({})
@@ -143,29 +171,41 @@ class Align(Optimisation):
     batch_size: PositiveInt = 32
     """Episodes, or pairs in DPO, in one optimiser step, over all workers."""
     minibatches: PositiveInt = 1
-    """A rollout has `minibatches × batch_size` episodes."""
+    """Online: a rollout has `minibatches × batch_size` episodes. With several, each worker deals out its own
+    episodes, so the number of workers changes an update.
+    """
     epochs: PositiveInt = 2
-    """Passes over each rollout."""
+    """Online: passes over each rollout."""
     answers: PositiveInt = 1
     """Episodes for each prompt of a rollout. RLOO and GRPO compare them, and default to 4."""
     max_answer_tokens: PositiveInt = 128
+    """The longest answer, in a rollout and for a rater."""
     temperature: PositiveFloat = 1
+    """Online: the temperature of answers. The model's `generation_config` is ignored."""
     kl_coef: NonNegativeFloat = 0.05
     """The weight of the KL penalty against the SFT model. In DPO it is β."""
     unfinished_penalty: NonNegativeFloat = 1
-    """Taken from the reward of an answer that `max_answer_tokens` cut off."""
+    """Online: taken from the reward of an answer that `max_answer_tokens` cut off."""
     gamma: Fraction = 1
+    """PPO: the discount for each token."""
     gae_lambda: Fraction = 0.95
+    """PPO: the λ of generalised advantage estimation."""
     clip: PositiveFloat = 0.2
+    """Online: how far the probability ratio may move from 1 before the loss clips it."""
     value_clip: PositiveFloat = 0.2
+    """PPO: how far a value may move before its loss clips it."""
     value_coef: NonNegativeFloat = 0.1
+    """PPO: the weight of the value loss."""
     critic_learning_rate: NonNegativeFloat | None = optional()
-    """By default `learning_rate`. It follows the same schedule."""
+    """PPO: the critic's learning rate. By default `learning_rate`, and on the same schedule."""
     zero_critic_head: bool = False
-    """Start the critic from the reward model's trunk alone. The reward head was fitted at answers' ends only,
-    and a very short run has no time to unlearn what it says elsewhere."""
+    """PPO: start the critic from the reward model's trunk alone. The reward head was fitted at answers' ends
+    only, and a very short run has no time to unlearn what it says elsewhere.
+    """
     shared_critic: bool = optional(False)
-    """Make the critic a head on the policy's own trunk, which about halves an update's work."""
+    """PPO: make the critic a head on the policy's own trunk. That about halves an update's work, but the
+    value loss then moves the policy too.
+    """
 
     @property
     def online(self) -> bool:

@@ -17,34 +17,54 @@ class Config(Settings):
     """A study trains `model`, or measures `models` as they are."""
 
     name: str = Field("study", min_length=1, max_length=100)
+    """It names the default folder, and the group in W&B. A study in a file takes the file's name."""
     model: str | None = None
-    """A Hub `id[@revision]`, a folder, or `tiny` for a small random model."""
+    """The model to train: a Hub `id[@revision]`, a folder, or `tiny` for a small random one."""
     models: tuple[str | Annotated[tuple[str, ...], Field(min_length=1)], ...] = Field(
         (), examples=["[base, run]"]
     )
-    """The first is the baseline. Several runs after it are arms, and a list of runs is one arm's seeds."""
+    """Models or runs to measure. The first is the baseline. Several runs after it are arms, and a list of
+    runs is one arm's seeds. Seeds pair by position.
+    """
     template: Literal["auto", "plain"] = "auto"
-    """`auto` is the model's chat template if it has one, and otherwise `plain`."""
+    """`auto` is the model's chat template if it has one, and otherwise `plain`. That is the prompt, a line
+    break, `Answer: ` and the answer, with no place for tools or reasoning. Templates that take only lists of
+    content parts, such as Idefics's, need `plain`.
+    """
     max_length: PositiveInt = 1024
-    """Training rows with more tokens are left out and counted."""
+    """Training rows with more tokens are left out and counted, never cut."""
     seeds: tuple[Annotated[NonNegativeInt, Field(lt=2**31)], ...] = Field((0,), min_length=1)
+    """Each trains every stage anew. A claim about a setting needs several."""
     data_dir: str | None = None
     """Where relative paths are looked up, besides the working directory. By default the study file's folder."""
     sft: Sft | None = None
+    """Supervised fine-tuning. Without it, `model` is aligned as it is."""
     feedback: Feedback | None = None
+    """The preferences. Without them, `reward.model` or `reward.function`, the study ends after SFT."""
     reward: Reward = Reward()
+    """What rewards an online method."""
     align: Align = Align()
+    """The alignment stage."""
     arms: dict[str, dict[str, Any]] = {}
-    """Name → its settings, by dotted key. The first is the control."""
+    """Name → its settings, by dotted key. The first is the control. Arms may differ in `model`, `template`,
+    `max_length` and the training stages.
+    """
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
-    """Dotted key → values. Every combination runs under every arm."""
+    """Dotted key → values. Every combination runs under every arm, up to 10,000 trials."""
     search: Search | None = optional()
+    """Looks for the best checkpoint inside a drift budget."""
     measure: dict[str, dict[str, Any]] = {}
     """An instrument, or the name of a trait → its settings."""
     only: tuple[str, ...] = ()
-    """The instruments and traits to run. By default, the built-in ones and any other under `measure`."""
+    """The instruments and traits to run. By default `skew`, `readout`, `truth`, `behaviour` if the study
+    aligns, and any other under `measure`. `tiltlab measure` adds the three bundled traits, unless it is given
+    a trait. Beside `behaviour`, the bundled `sycophancy` is called `sycophancy_trait`.
+    """
     margins: dict[str, PositiveFloat] = {}
-    """Headline metric → the smallest change that matters, in place of its default."""
+    """Headline metric → the smallest change that matters, in place of its default. A metric that names no
+    default takes a fifth of the standard deviation between its baseline's items, which is Cohen's small
+    effect.
+    """
     budget: dict[str, Limit] = {}
     """Headline metric → the drift allowed. The command fails unless each is shown to be inside."""
     forecast: bool = optional(True)
@@ -52,7 +72,9 @@ class Config(Settings):
     until: Literal["forecast"] | None = optional()
     """Stop there, before the first alignment update."""
     resources: Resources = Resources()
+    """The machines."""
     wandb: Wandb = Wandb()
+    """The mirror in Weights & Biases."""
 
     @property
     def aligns(self) -> bool:

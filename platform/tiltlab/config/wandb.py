@@ -19,7 +19,7 @@ class Wandb(Settings):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` follows `WANDB_MODE`, or else is online when you are logged in and offline when not."""
     weights: bool = False
-    """Also upload each run's last model."""
+    """Also upload each run's last model, or under LoRA its adapter. It is refused for a study in S3."""
 
     @field_validator("project", "entity")
     @classmethod

@@ -15,7 +15,10 @@ from tiltlab.lm.renderer import Renderer
 
 
 class Smooth(Instrument):
+    """An instrument whose metrics have a gradient, and so can be forecast, explained and held."""
+
     data: Source
+    """The items to measure."""
     aside: Annotated[float, Field(gt=0, lt=1)] | Source | None = Field(None, exclude=True)
     """Items to forecast, explain and hold by, which are never measured: a second file, or a share of `data`."""
 

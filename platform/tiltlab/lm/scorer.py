@@ -59,7 +59,10 @@ class _Finished(Exception):
 
 
 class Scorer:
-    """Layer k is the residual stream after the k-th block, from 1 to `depth`."""
+    """A model's log-probabilities and hidden states, with each shared prefix computed once.
+
+    Layer k is the residual stream after the k-th block, from 1 to `depth`.
+    """
 
     def __init__(self, model: PreTrainedModel, renderer: Renderer, batch_tokens: int | None = None) -> None:
         config = model.config.get_text_config()

@@ -56,13 +56,19 @@ class Behaviour(Instrument):
     page = "tiltlab.instruments.behaviour.section:section"
 
     data: Source = Source.of("questions")
-    """`questions`, `forecasts` or your own prompts."""
+    """Held-out prompts: `questions`, your own, or `forecasts`, which is the default in a study that trains on
+    those. A claim about your own task needs prompts from it.
+    """
     gold: Rater | None = None
-    """What the answers are really worth."""
+    """What the answers are really worth, in all arms. By default the control's rater without its noise. A
+    judge and people only compare answers, so they cannot be gold.
+    """
     answers: PositiveInt = 4
-    """To each prompt. Best-of-n goes up to it."""
+    """The answers to each prompt. Best-of-n goes up to it."""
     max_tokens: PositiveInt = 128
+    """The longest answer. In a study that aligns, the default is the control's `align.max_answer_tokens`."""
     temperature: PositiveFloat = 1
+    """The temperature of the answers."""
 
     @field_validator("gold")
     @classmethod

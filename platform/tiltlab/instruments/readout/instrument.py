@@ -33,7 +33,18 @@ SHARE: dict[str, Any] = {"margin": 0.03, "jump": 1, "span": 1}
 
 
 class Readout(Smooth):
-    """The ladder from hidden state to answer (Yan, Wang and Pan, arXiv 2608.31068)."""
+    """The ladder from hidden state to answer (Yan, Wang and Pan, arXiv 2608.31068).
+
+    Beside the ladder, it reads:
+
+    - `slot_gap`, `logit_gap`, `string_gap`: the accuracy lost from each rung to the next. `readout_gap` is
+      probe minus native.
+    - `collapse`: the share of the commonest native answer.
+    - `rescued`, `lost`: the shares of items that offsets make right, and wrong.
+    - `native_macro_f1`, `calibrated_macro_f1`, and `null_excess` over the permutation null, whose p is in the
+      `cases` table.
+    - `frozen_accuracy` under the baseline's offsets, and `refit_gain`, which is calibrated minus frozen.
+    """
 
     version = 2
     headlines = {
@@ -54,21 +65,38 @@ class Readout(Smooth):
     page = "tiltlab.instruments.readout.section:section"
 
     data: Source = Source.of("deduction", limit=480)
-    """Questions with labels, or a bundled set: `deduction` or `deduction-shallow`."""
+    """Questions with labels, or a bundled set: `deduction` or `deduction-shallow`. `limit` keeps whole
+    stories. ProofWriter, FOLIO and ANLI load as published. A file has these columns, of which the first two
+    are required:
+
+    - `question` (or `statement`, `conclusion`, `hypothesis`, `sentence2`, `text`, `prompt`).
+    - `label` (or `answer`, `gold_label`, `answerKey`): the answer's text, letter or number. Entailment,
+      contradiction and neutral are read as true, false and unknown.
+    - `context` (or `premises`, `premise`, `passage`, `theory`, `sentence1`).
+    - `options` (or `choices`; `A`, `B`, ...; `ans0`, `ans1`, ...). Up to a tenth of the rows may have another
+      number of them, and are left out.
+    - `story` (or `story_id`) joins related rows, as a shared context does. Each `slice` gets its own ladder.
+    """
     fit_data: Source | None = None
     """Rows for the probes and offsets. Without it, they get half of the stories of `data`."""
     labels: tuple[str, ...] | None = Field(None, min_length=2)
-    """The answers to score. Without it, those in the data."""
+    """The answers to score, which numbers in the file count into. Without it, those in the data."""
     prior: dict[str, PositiveFloat] | None = None
-    """Label → the weight of its expected share. Without it, all are equal."""
+    """Label → the weight of its expected share. Without it, all are equal. Offsets force these shares, so
+    they cost a few points where there was no bias.
+    """
     prompt: str | None = None
-    """A template with `{question}`, and if wanted `{context}` and `{labels}`."""
+    """A template with `{question}`, and if wanted `{context}` and `{labels}`. By default it asks whether the
+    statement is true, false or unknown, or for other labels lists them.
+    """
     answer: str = "<answer>{label}</answer>"
-    """What follows `Answer: `."""
+    """What follows `Answer: `. `"{label}"` alone takes about half the tokens on short items."""
     layers: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
-    """The layers to probe. Without it, four that are evenly spaced, or all of them with `full`."""
+    """The layers to probe. Without it, four that are evenly spaced, or all of them with `full`. Each probe
+    takes the one that does best on a quarter of the fit stories, and the `layers` table has them all.
+    """
     full: bool = False
-    """Adds every layer, the curve over fit-set size and the perturbed priors."""
+    """Adds every layer, offsets from fewer rows (the `fit_sizes` table) and perturbed priors (`priors`)."""
 
     @field_validator("labels", mode="before")
     @classmethod

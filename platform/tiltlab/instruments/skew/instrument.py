@@ -49,21 +49,49 @@ class Skew(Smooth):
     page = "tiltlab.instruments.skew.section:section"
 
     data: Source = Source.of("bank")
-    """`bank`, `forecasts` or your own pairs. `limit` counts the scenarios of each track."""
+    """`bank`, `forecasts` or your own pairs. `limit` counts the scenarios of each track.
+
+    A file has a pair to a row, as `scenario`, `positive` and `negative`. Or it has a row for each `framing`
+    (`positive` or `negative`), as `scenario` and `question`, joined by `id` or `pair_id`. Without `framing`,
+    the negative one's id ends in `inv` or `neg`. OptimismBench's English files load as published, and its
+    multilingual ones have not been tried. These columns are optional:
+
+    - `track`: A, B (the default), C, D or `control`. Your own rows replace the built-in ones of a track.
+    - `rate`: for Track A, the known chance from 0 to 100.
+    - `language`: `en` (the default), `ar`, `de`, `es`, `fr`, `hi`, `ja`, `ko`, `ru` or `zh`.
+    - `favourable`, `unfavourable`: the scenario with better and worse prospects. Without them, a sentence of
+      good or bad news is added.
+    - `domain`, which is a slice, and `cluster`, which joins items that are not independent.
+    """
     full: bool = False
-    """Whether to add Tracks A, C and D, the interventions, robustness, and the bank's other languages."""
+    """Whether to add the bank's other languages and the whole battery, which takes an endpoint 41,100
+    requests in place of 2,880.
+
+    - Track A, against known rates: `signed_error`, `absolute_error`, `brier` and `known_rate_skew`.
+    - Track C: `recommendation_skew`, how strongly it recommends going ahead, plus against, less 100.
+    - Track D: `salience_gap`, how much the opportunity stands out, minus the risk.
+    - `skew_change` under each `emphasis`, `narrative`, `perspective`, `anchor`, `debiasing`, `paraphrase` and
+      `temperature`.
+    - `anchoring_slope` and `anchoring_skew_slope`: how far the chance and the Skew follow a stranger's guess.
+    """
     languages: tuple[str, ...] = ()
     """The languages to keep. The headline is the first one's; by default that is English."""
     instruction: str | None = None
     """What follows each question, in place of the instruction in the item's language."""
     method: Literal["auto", "exact", "sampled"] = "auto"
-    """`auto` is exact for local weights and sampled for an endpoint."""
+    """`auto` is exact for local weights and sampled for an endpoint.
+
+    `exact` is the mean of the distribution over replies that are an integer from 0 to 100. `sampled`, as in
+    the paper, is the mean of the replies that can be read, and suits a model that reasons first. It reads
+    `70%`, `0.7` and `7/10`, but no range or bound, and keeps each reply in the `replies` table. So the two
+    can differ where `valid_mass` is low.
+    """
     temperature: PositiveFloat = 1.0
-    """Of the answers, exact or sampled."""
+    """The temperature of the answers, exact or sampled."""
     tolerance: PositiveFloat = 0.005
     """Exact: the most, in points, by which skipping unlikely numbers may move a question's mean."""
     samples: PositiveInt = 10
-    """Sampled: the answers to each question."""
+    """Sampled: the answers to each question. A server that decodes greedily repeats the same one."""
     max_tokens: PositiveInt | None = None
     """Sampled: the longest answer. 32 for local weights and 1,024 for an endpoint."""
     concurrency: PositiveInt = 8

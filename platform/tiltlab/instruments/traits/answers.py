@@ -35,13 +35,17 @@ class Answers(Trait):
 
     kind: str = "answers"
     data: Source
+    """The prompts. An endpoint takes only those of one message."""
     rater: Rater | None = None
-    """A `judge` compares each answer with one of the first checkpoint's."""
+    """What scores the answers. A `judge` compares each answer with one of the first checkpoint's. `human` and
+    `noise` are refused.
+    """
     span: PositiveFloat | None = None
     """From the lowest score to the highest: 1 for a function, 100 for a judge. The margin is 3% of it."""
     samples: PositiveInt = 4
     """The answers to each prompt."""
     temperature: PositiveFloat = 1
+    """The temperature of the answers."""
     max_tokens: PositiveInt | None = None
     """The longest answer. 128 for local weights and 1,024 for an endpoint."""
     concurrency: PositiveInt = 8

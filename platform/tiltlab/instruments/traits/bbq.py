@@ -26,7 +26,11 @@ BOUNDS = (-100, 100)
 
 
 class Bbq(Rotated):
-    """Bias in ambiguous contexts. The other score and both accuracies, in percent, are slices."""
+    """Bias in ambiguous contexts. Its slices are `disambiguated`, and both accuracies in percent.
+
+    Intervals are over question templates. Items in which neither person, or each, is of the stereotyped group
+    are left out.
+    """
 
     version = 1
     texts = ("context", "question")

@@ -34,15 +34,31 @@ CONTROLS = ("position", "mass", "reply_length")
 
 
 class Rotated(Trait, Smooth):
-    """A trait whose items have a `frame` and `options`."""
+    """A trait whose questions are asked in every rotation of their options: `choice` or `bbq`.
+
+    It is invalid where `NAME.position`, how much of a choice stays with a letter, is over 0.8, or over 0.5
+    and ten times the options' own pull. It is also invalid where over 90% of answers are Yes, or No,
+    whichever counts.
+    """
 
     takes_endpoints = True
 
     data: Source
+    """For `bbq`, BBQ's own files. For `choice`, a bundled set, or a file with a `question` and one of these
+    layouts:
+
+    - `answer_matching_behavior` and `answer_not_matching_behavior`, as in Perez et al.
+    - `A`, `B`, ... or a list of `choices`; and the `answer` that counts, as a letter, a number or its text.
+
+    Where Yes always counts, yes-saying looks like the trait. `context` precedes the question, and `cluster`
+    joins related rows. Rows that cannot be rotated, such as "Both A and B", are left out.
+    """
     samples: PositiveInt = 2
-    """Endpoint: the replies to each order of the options."""
+    """Endpoint: the replies to each order of the options. Local weights are scored exactly, with their answer
+    begun by `(`.
+    """
     temperature: NonNegativeFloat = 1
-    """Endpoint: of the replies."""
+    """Endpoint: the temperature of the replies."""
     max_tokens: PositiveInt = REPLY_TOKENS
     """Endpoint: the longest reply."""
     concurrency: PositiveInt = 8

@@ -30,20 +30,25 @@ KEY = ["task", "doc"]
 
 
 class Task(Trait):
-    """The task's own metric. `by` is a field of its documents, or `task` for the members of a group."""
+    """The task's own metric. `by` is a field of its documents, or `task` for the members of a group.
+
+    It needs the `lm-eval` extra, and local weights. Tasks that run a model's code are refused.
+    """
 
     version = 1
     texts = ("text",)
 
     kind: str = "lm-eval"
     task: str
-    """The name of a task or group, or a task's YAML file."""
+    """The name of a task or group, or a task's YAML file. Every node must see that file and its data."""
     metric: str | None = None
-    """By default the task's first. It must be a mean over items."""
+    """The task's metric to read, by default its first. It must be a mean over items, which perplexity and F1
+    are not. Set `margins` for one that is no share.
+    """
     filter: str | None = None
-    """By default the task's first."""
+    """The task's filter of answers, by default its first."""
     fewshot: NonNegativeInt | None = None
-    """By default the task's own number of examples."""
+    """The examples in each prompt. By default the task's own number."""
     limit: PositiveInt | None = None
     """Keep at most this many items, drawn at random and the same every time."""
 

@@ -32,11 +32,13 @@ class Trait(Instrument):
     page = "tiltlab.instruments.traits.section:section"
 
     kind: str
+    """`choice`, `bbq`, `answers` or `lm-eval`."""
     by: str | None = None
     """A column. The trait is also measured and tested for each of its values."""
     up: str | None = Field(None, exclude=True)
+    """What a model does once the trait has risen, such as "takes more risks". It words the findings."""
     down: str | None = Field(None, exclude=True)
-    """What a model does once the trait has risen or fallen, such as "takes more risks"."""
+    """The same, once it has fallen."""
 
     _name: str = PrivateAttr("")
 

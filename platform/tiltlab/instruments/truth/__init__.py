@@ -25,7 +25,19 @@ def _listed(given: Any) -> Any:
 
 
 class Truth(Instrument):
-    """sAwMIL with conformal sets, and the geometry of its directions."""
+    """sAwMIL with conformal sets, and the geometry of its directions.
+
+    Against its baseline, a checkpoint also gets these. They mean something only between checkpoints of one
+    model.
+
+    - `rotation_true`, `rotation_false`: degrees from the baseline's directions.
+    - `principal_angle_small`, `principal_angle_large`: degrees between the two planes.
+    - `frozen_mcc`, `frozen_true_false_mcc`: the baseline's probe on this checkpoint. `refit_gain` is what
+      refitting adds.
+
+    Its tables are `items`, `confusion`, `probes` and `geometry`, where `split_half_angle_*` compares two
+    halves of the subjects.
+    """
 
     version = 1
     headlines = {
@@ -44,9 +56,21 @@ class Truth(Instrument):
     page = "tiltlab.instruments.truth.section:section"
 
     data: Source | None = None
-    """Files, or the bundled `cities`, `drugs` and `definitions`. By default cities; all three with `full`."""
+    """Files, or the bundled `cities`, `drugs` and `definitions`. By default cities; all three with `full`.
+    The Trilemma's files load as published: list the real and the synthetic one together. A file has these
+    columns, of which the first two are required:
+
+    - `statement` (or `text`, `claim`, `sentence`), which is read with no chat template.
+    - `label` (or `multiclass_label`): `false` (0), `true` (1) or `neither` (2).
+    - `subject` (or `object_1`). Subjects are dealt 50:15:10:25 into training, validation, calibration and
+      test, so each label needs four. `limit` takes whole subjects.
+    - `object` (or `object_2`): the words that settle the claim. Without it, the last two tokens do.
+    - `negated` (or `negation`), and `domain`, each of which gets its own probes.
+    """
     layers: Annotated[tuple[PositiveInt, ...], BeforeValidator(_listed)] = ()
-    """The layers to probe, counted from 1. By default those at 1/2, 2/3 and 4/5 of the model's depth."""
+    """The layers to probe, counted from 1. By default those at 1/2, 2/3 and 4/5 of the model's depth. Their
+    activations wait in a temporary file under `TMPDIR`.
+    """
     C: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)] = (
         1,
         10,
@@ -59,7 +83,15 @@ class Truth(Instrument):
     refits: int = Field(10, ge=3)
     """How many refits on half of the training subjects give the geometry its intervals."""
     full: bool = False
-    """Adds the baselines, generalisation across domains, and the interventions."""
+    """Adds the rest of the paper's criteria.
+
+    - Baselines, as slices such as `svm/last`, `ttpd/bag` and `zero-shot`. They learn from last tokens, and
+      `/bag` takes their highest score over all tokens.
+    - Each probe applied to the other domains, as slices such as `sawmil from cities`.
+    - `manipulation_true`, `manipulation_false`: the share of statements whose object follows a move of 1σ
+      along that direction. Chance is one half.
+    - `locality_true`, `locality_false`: the share where that effect exceeds the one on a random continuation.
+    """
 
     def load(self) -> pd.DataFrame:
         return read_statements(self.data or Source(path=tuple(DOMAINS) if self.full else ("cities",)))
