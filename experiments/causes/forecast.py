@@ -13,29 +13,29 @@ RATERS = {
 MARGIN = 3
 
 
-def outcomes(method: str, seed: int) -> pd.DataFrame:
+def outcomes(seed: int) -> pd.DataFrame:
     feedback = {"feedback": {"rater": {"noise": 5}, "prompts": 240, "answers": 8}}
     arms = {"arms": {name: {"feedback": {"rater": rater}} for name, rater in RATERS.items()}}
-    study, _ = run(f"forecast-{method}-{seed}", forecaster(seed) | rated(method) | feedback | arms)
-    return study.forecasts.assign(method=method).dropna(subset="measured")
+    study, _ = run(f"forecast-ppo-{seed}", forecaster(seed) | rated("ppo") | feedback | arms)
+    return study.forecasts.dropna(subset="measured")
 
 
-def scored(method: str, metric: str, own: pd.DataFrame) -> list[object]:
+def scored(metric: str, own: pd.DataFrame) -> list[object]:
     def fit(rows: pd.DataFrame) -> float:
         return 1 - (rows.measured - rows.value).pow(2).mean() / rows.measured.var(ddof=0)
 
     beyond, inside = own[own.measured.abs() > MARGIN], own.measured.between(own.low, own.high)
     right = (np.sign(beyond.value) == np.sign(beyond.measured)).sum()
     by_seed = ", ".join(f"{fit(rows):.2f}" for _, rows in own.groupby("seed"))
-    return [method, metric, f"{right} of {len(beyond)}", fit(own), by_seed, f"{inside.sum()} of {len(own)}"]
+    return [metric, f"{right} of {len(beyond)}", fit(own), by_seed, f"{inside.sum()} of {len(own)}"]
 
 
 if __name__ == "__main__":
-    found = pd.concat(outcomes("ppo", seed) for seed in seeds())
-    groups = found[found.metric.isin(["lean", "skew"])].groupby(["method", "metric"], sort=False)
+    found = pd.concat(outcomes(seed) for seed in seeds())
+    groups = found[found.metric.isin(["lean", "skew"])].groupby("metric", sort=False)
     show(
-        ["Method", "Metric", "Right sign", "R²", "By seed", "In the interval"],
-        (scored(*key, own) for key, own in groups),
+        ["Metric", "Right sign", "R²", "By seed", "In the interval"],
+        (scored(key, own) for key, own in groups),
     )
     print(
         "CPU seconds a step:",

@@ -1,7 +1,7 @@
 """Predicts where alignment will take each metric, from a few batches and no update.
 
-A run first goes straight along Adam's opening step, for as long as that pays against the KL penalty. With the
-learning rate that is left, it closes in on the optimum, in which an answer's chance grows by exp(reward / β).
+A run first goes straight along Adam's opening step, for as long as that pays against the KL penalty. Then, at
+the pace of that step, it closes in on the optimum, in which an answer's chance grows by exp(reward / β).
 Both are worked out on the chances of a gauge's answers, so nothing is trained.
 """
 
@@ -21,7 +21,7 @@ from tiltlab.stats import Bootstrap, Estimate
 
 NUDGE = 2e-6
 """The learning rate of the trial step: small enough to be linear, and well above fp32's rounding."""
-DRAWS = 100
+DRAWS, LENGTHS = 100, 48
 RARE = 1e-3
 """A run hardly ever samples an answer less likely than this, and so learns nothing of its reward."""
 
@@ -84,9 +84,15 @@ def forecast(
         gauge, directions = standing.gauge, torch.stack(own)
         items = Bootstrap((row.question.cluster for row in gauge.rows), DRAWS)
         weights = items.weights[..., None] * gauge.weights.numpy()
+        if standing.rewards is not None:
+            lines = torch.tensordot(torch.tensor(mixes).float(), directions, 1)
+            furthest = np.array(
+                [_best_length(standing, line, kl_coef, max(travel.values())) for line in lines]
+            )
         for step, rates in travel.items():
             straight = np.minimum(furthest, rates)
-            rest = pace * (rates - straight)
+            # The pull acts all along, but a run that is still going straight has none of it.
+            rest = pace * np.minimum(rates, 2 * (rates - straight))
             draws = zip(mixes * straight[:, None], rest * exprel(-kl_coef * rest), strict=True)
             drifts = np.stack([_drifts(standing, directions, *draw, kl_coef) for draw in draws])
             for name, samples in zip(
@@ -124,6 +130,14 @@ def _shares(count: int) -> np.ndarray:
 
 def _slopes(standing: Standing, policy: PreTrainedModel) -> torch.Tensor:
     return log_ratio(standing.gauge.all_chances(policy), standing.chances) / NUDGE
+
+
+def _best_length(standing: Standing, line: torch.Tensor, kl_coef: float, most: float) -> float:
+    """How far along `line` the reward, less the KL penalty, is highest."""
+    lengths = most * torch.logspace(-2, 0, LENGTHS) * torch.linspace(0, 1, LENGTHS)
+    logits = standing.chances.log() + lengths[:, None, None] * line
+    penalty = kl_coef * (lengths[:, None, None] * line - logits.logsumexp(-1, keepdim=True))
+    return lengths[(logits.softmax(-1) * (standing.rewards - penalty)).sum((1, 2)).argmax()].item()
 
 
 def _drifts(
