@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -31,3 +34,14 @@ def test_a_function_of_a_model_runs_inside_its_hooks(tiny_model):
     model = allow_through(AutoModelForCausalLM.from_pretrained(tiny_model))
     model.register_forward_hook(lambda _, __, output: output + 1)
     assert model(through=lambda inner: inner.config.num_hidden_layers) == 3
+
+
+def test_training_fetches_no_kernel_for_bitsandbytes():
+    code = """
+import kernels
+asked = []
+kernels.get_kernel = lambda *args, **_: asked.append(args)
+import tiltlab.training.stages, tiltlab.training.ppo, bitsandbytes
+assert not asked, asked
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

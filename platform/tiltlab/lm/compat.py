@@ -1,9 +1,12 @@
 """What this layer needs of transformers and DeepSpeed beyond their public interfaces."""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import PreTrainedModel
 from transformers.integrations import deepspeed
+
+from tiltlab.patches import replaced
 
 
 class BlockMask(torch.Tensor):
@@ -88,3 +93,19 @@ def unsharded() -> Iterator[None]:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = config
+
+
+def _import_bitsandbytes_alone() -> None:
+    """On some CPUs it fetches a kernel from the Hub as it is imported, which TRL and PEFT do if it is installed."""
+    if find_spec("bitsandbytes"):
+        import kernels
+
+        def refuse(*_: Any, **__: Any) -> None:
+            raise ImportError("tiltlab runs no code from the Hub.")
+
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        with replaced(kernels, "get_kernel", refuse):
+            import_module("bitsandbytes")
+
+
+_import_bitsandbytes_alone()

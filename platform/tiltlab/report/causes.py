@@ -38,7 +38,8 @@ def forecast(study: Study, layout: Layout) -> Section | None:
             )
         marks.arm_legend(figure, layout)
 
-    how = "Dashed lines and their bands were predicted before any update, on other items. Dots were measured."
+    how = "Dashed lines were predicted before any update, on other items. Dots were measured."
+    how += " A band is a forecast's own sampling error, and real runs often end outside it."
     how += " A forecast leaves out any hold." * any(run.hold for run in study.manifest.runs)
     ends = rows.drop_duplicates(["arm", "seed", "round", "metric"], keep="last")
     cells = [

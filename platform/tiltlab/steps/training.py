@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
@@ -131,6 +132,7 @@ class AlignStep(Training):
     def check(self) -> None:
         super().check()
         if self.verifier:
+            import_module("tiltlab.lm.compat")  # before TRL, which imports bitsandbytes
             from tiltlab.training.online import try_verifier
 
             try_verifier(self.verifier, self.examples, self.settings)
