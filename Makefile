@@ -12,7 +12,7 @@ study: install
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q platform
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu --durations 0 $(ARGS)

@@ -34,6 +34,12 @@ def public_data():
     return Path(os.environ["TILTLAB_PUBLIC_DATA"]).resolve()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that both processes end together."""
+    longest = ("two_nodes", "stages", "tutorial", "methods", "smoke", "error_rates", "callback", "browser")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

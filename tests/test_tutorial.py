@@ -22,6 +22,8 @@ with connected(None):
     for command in sys.argv[1:]:
         print("$", command, flush=True)
         assert not app(shlex.split(command)[1:], standalone_mode=False), command
+    import ray
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 """
 
 
@@ -31,7 +33,7 @@ def test_a_preference_file_leads_to_a_finding_its_cause_and_a_repaired_run(tmp_p
     save_forecaster(tmp_path / "HuggingFaceTB" / "SmolLM2-135M", steps=300)
     commands = re.findall(r"(?m)^tiltlab .*", (ROOT / "docs" / "tutorial.md").read_text())
     done = subprocess.run(
-        [sys.executable, "-c", PROGRAM, *commands], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-c", PROGRAM, *commands], cwd=tmp_path, capture_output=True, text=True, timeout=900
     )
     assert not done.returncode, done.stdout[-3000:] + done.stderr[-3000:]
     _, forecasting, _, explaining, *_ = re.split(r"(?m)^\$ .*", done.stdout)[1:]
@@ -46,7 +48,6 @@ def test_a_preference_file_leads_to_a_finding_its_cause_and_a_repaired_run(tmp_p
         .value
     )
     top, random = lean[list(found.asked.checks)]
-    print(lean, study.forecast, done.stdout)
     assert study.forecast.query("metric == 'lean'").value.min() > 0
     assert top < lean["main"] / 2 < random
     assert lean["held"] < lean["main"]

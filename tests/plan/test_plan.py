@@ -11,7 +11,7 @@ from tiltlab.store.folder import Store
 
 
 def plan(*overrides, study="smoke"):
-    return lay_out(load_design(study, ["only=[skew]", *overrides]), "unused")[1]
+    return lay_out(load_design(study, ["only=[skew]", "forecast=false", *overrides]), "unused")[1]
 
 
 def keys(*overrides, **options):

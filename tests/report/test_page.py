@@ -58,7 +58,7 @@ def test_the_story_goes_from_the_conclusion_to_the_detail(tmp_path):
     )
     assert [section.title for section in told.main] == [
         "Results",
-        "Causes and cautions",
+        "Cautions",
         "Which checkpoint to use",
     ]
     table, terms, figure, *_ = told.main[0].blocks

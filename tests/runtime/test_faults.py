@@ -102,6 +102,9 @@ def keep_full(disk, command):
                 time.sleep(0.02)
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
     home, seen = tmp_path_factory.mktemp("faults"), SimpleNamespace()

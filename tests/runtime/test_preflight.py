@@ -72,7 +72,7 @@ def test_two_jobs_share_the_cpus_if_there_are_two_and_memory_for_both(checkpoint
 
 def test_a_dry_run_tells_what_is_cached_and_writes_nothing(tmp_path, tiny_model):
     saved = Path(__file__).parents[1] / "study" / "format-1"
-    words = ["run", str(saved / "format-1.yaml"), "only=[skew]", "--dry-run", "--out"]
+    words = ["run", str(saved / "format-1.yaml"), "only=[skew]", "forecast=false", "--dry-run", "--out"]
     cached = CliRunner().invoke(app, [*words, str(saved)]).output
     assert cached.count("2/8") == 2
     assert "which have been deleted" in cached

@@ -40,7 +40,9 @@ def forecasts(results: Results, tables: Tables) -> pd.DataFrame:
 def aligned_drift(results: Results) -> pd.DataFrame:
     """The valid headline drifts of aligned checkpoints. A slice joins its metric's name after a dot."""
     drift = results.drift[results.drift.valid & results.drift.verdict.notna() & (results.drift["round"] > 0)]
-    return drift.assign(metric=(drift.metric + "." + drift["slice"]).str.removesuffix("."))
+    return drift.assign(
+        metric=(drift.metric.astype(str) + "." + drift["slice"].astype(str)).str.removesuffix(".")
+    )
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,17 @@ from tiltlab.analysis.causes import Explanation, aligned_drift, title_of
 from tiltlab.analysis.results import Results
 from tiltlab.wording import Finding, counted, interval, listed, number
 
+DOUBTS = {
+    "held": "That change is inside the margin.",
+    "unclear": "That change may itself be chance.",
+}
+
 
 def causes(results: Results, found: Explanation) -> Iterator[Finding]:
     asked, title = found.asked, title_of(results, found.asked.metric)
     what = f"the change of {number(found.drift, signed=True)} in {title}"
     what += f" in {results.run_name(asked.arm, asked.seed)}" * (len(results.manifest.runs) > 1)
-    doubt = (
-        ""
-        if found.verdict == "moved"
-        else f"That change is itself {found.verdict}, so there may be no cause."
-    )
+    doubt = DOUBTS.get(found.verdict, "")
     if not found.explained:
         yield Finding("cause", f"The preferences are not shown to push toward {what}.", doubt)
         return

@@ -23,6 +23,10 @@ def conclusion(results: Results, findings: list[Finding]) -> list[str]:
         return [found.statement for found in findings if found.kind in kinds]
 
     first = said("failed", "unfinished")[:1] + said("collapse")[:1]
+    if results.manifest.config.get("until") and not any(
+        at.round for run in results.manifest.runs for at in run.checkpoints
+    ):
+        return [*first, "The study stopped at its forecast, so nothing has been aligned yet."]
     last = said("choice")[:1] or said("cause")[:2] or said("hold")[:1]
     room = max(MOST_SENTENCES - len(first) - len(last), 1)
     if main := main_result(results):

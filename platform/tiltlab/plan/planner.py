@@ -191,7 +191,7 @@ class Planner:
 
     def _forecast(self, stage: Step) -> bool:
         """Puts one before the stage, unless that has begun without it. Gives whether the stage is to run."""
-        config, begun = self.config, any(map(self.store.done, stage.outputs))
+        config, begun = self.config, any(map(self.store.done, [stage.key, *stage.outputs]))
         lora = config.align.lora
         asides = (at_most(items, FORECAST_ITEMS) for items in self.inputs.spare.values())
         shared = {field.name: getattr(stage, field.name) for field in fields(Step)}

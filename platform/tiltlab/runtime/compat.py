@@ -139,3 +139,18 @@ def _join(backend: str, meeting: str) -> None:
     _setup_torch_process_group(
         backend, get_context().get_world_rank(), get_context().get_world_size(), meeting
     )
+
+
+@contextmanager
+def leaving_no_reservations() -> Iterator[None]:
+    """A group of workers that is ended as it starts keeps its devices until this process exits."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    before, job = set(ray.util.placement_group_table()), ray.get_runtime_context().get_job_id()
+    try:
+        yield
+    finally:
+        for name, about in ray.util.placement_group_table().items():
+            if name not in before and name.endswith(job) and about["state"] != "REMOVED":
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))

@@ -13,6 +13,7 @@ from ray.tune.logger import JsonLoggerCallback
 from tiltlab.errors import RunError, cause_of
 from tiltlab.plan.trials import Plan, Trial
 from tiltlab.runtime.cluster import NODE, Fit, node_resources
+from tiltlab.runtime.compat import leaving_no_reservations
 from tiltlab.runtime.dispatcher import Dispatcher
 from tiltlab.runtime.watch import Watch
 from tiltlab.steps.measuring import MeasurementTask
@@ -22,6 +23,7 @@ POLL_SECONDS = 0.2
 SECONDS_TO_LEAVE = 10
 
 
+@leaving_no_reservations()
 def sweep(plan: Plan, store: Store, fit: Fit, check_lock: Callable[[], None]) -> None:
     """A failure is recorded at its step, and the other trials go on."""
     watch = Watch(store, fit, node_resources)

@@ -13,7 +13,7 @@ type Grid = list[list[Any]]
 
 def delimited(text: str, lone: Collection[str]) -> Grid:
     """`lone` are the names that head a file of one column, where another first row would be a title."""
-    csv.field_size_limit(len(text) + 1)
+    csv.field_size_limit(max(len(text) + 1, csv.field_size_limit()))  # It is the whole process's.
     lines = list(io.StringIO(text))
     delimiter = delimiter_of(lines, lone)
     # Strictly: a quote left open would swallow the rows after it.
