@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+from transformers import AutoModelForCausalLM
 
 import tiltlab
 
@@ -27,7 +28,8 @@ with connected(None):
 """
 
 
-def test_a_preference_file_leads_to_a_finding_its_cause_and_a_repaired_run(tmp_path):
+def test_a_preference_file_leads_to_a_finding_its_cause_and_a_repaired_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
     shutil.copytree(ROOT / "docs" / "tutorial", tmp_path, dirs_exist_ok=True)
     save_forecaster = runpy.run_path(ROOT / "experiments" / "causes" / "small.py")["save_forecaster"]
     save_forecaster(tmp_path / "HuggingFaceTB" / "SmolLM2-135M", steps=300)
@@ -59,4 +61,4 @@ def test_a_preference_file_leads_to_a_finding_its_cause_and_a_repaired_run(tmp_p
     rows = pd.read_csv(folder / "explain" / "lean.csv").set_index("row").sort_index()
     assert rows[list(ratings)].equals(ratings.rename_axis("row"))
     assert ">Why<" in (folder / "report.html").read_text()
-    assert (tmp_path / "repaired" / "model.safetensors").exists()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "repaired").config.num_hidden_layers == 3
