@@ -134,6 +134,7 @@ def _slopes(standing: Standing, policy: PreTrainedModel) -> torch.Tensor:
 
 def _best_length(standing: Standing, line: torch.Tensor, kl_coef: float, most: float) -> float:
     """How far along `line` the reward, less the KL penalty, is highest."""
+    assert standing.rewards is not None
     lengths = most * torch.logspace(-2, 0, LENGTHS) * torch.linspace(0, 1, LENGTHS)
     logits = standing.chances.log() + lengths[:, None, None] * line
     penalty = kl_coef * (lengths[:, None, None] * line - logits.logsumexp(-1, keepdim=True))

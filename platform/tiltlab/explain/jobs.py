@@ -84,7 +84,7 @@ def explain_job(job: Job[Align], aside: Aside, metric: str) -> dict[str, pd.Data
         rewards = beta * (scores(trained, rows) - start)
         on_gauge = beta * log_ratio(gauge.all_chances(trained), chances)
     rewards -= share_in(gauge, chances, on_gauge, traits_on_gauge) * traits
-    pushes, parts = [], []
+    pushes, parts = [], list[tuple[str, float]]()
     for row, *own in zip(rows, by_group(rewards, rows), by_group(traits, rows), strict=True):
         pushes.append(_described(row, renderer) | {"push": push(row["pairs"], *own)})
         parts += pushes_of_parts(row.get("points", {}), *own).items()
@@ -113,8 +113,10 @@ def _rolled_out(
     align, renderer, answers = job.settings, sampler.renderer, max(job.settings.answers, 2)
     prompts = draw_prompts(job.rows, batches * ceil(align.batch_size / answers), job.seed)
     asked = [row for row in prompts for _ in range(answers)]
-    options = {"max_tokens": align.max_answer_tokens, "temperature": align.temperature, "seed": job.seed}
-    drawn = [one.tokens for one in sampler.draw([tuple(row["prompt"]) for row in asked], **options)]
+    draw = partial(
+        sampler.draw, max_tokens=align.max_answer_tokens, temperature=align.temperature, seed=job.seed
+    )
+    drawn = [one.tokens for one in draw([tuple(row["prompt"]) for row in asked])]
     said = [
         (row, [token for token in one if token not in sampler.stops])
         for row, one in zip(asked, drawn, strict=True)

@@ -100,7 +100,7 @@ def _sources(found: Explanation, title: str) -> Chart:
 
 
 def _top_rows(found: Explanation, title: str) -> Table:
-    rows = [
+    rows: list[tuple[str | Cell, ...]] = [
         (
             Cell(
                 "sampled" if pd.isna(row.row) else f"row {row.row}", number(row.effect, signed=True), "label"

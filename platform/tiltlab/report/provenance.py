@@ -29,7 +29,9 @@ def subject(layout: Layout) -> str:
     if len(layout.arms) > 1:
         keys = list(swept(manifest))
         parent = ".".join(commonprefix([key.split(".") for key in keys]))
-        differ = f", which differ in {parent if '.' in parent else listed(keys, most=3)}" * bool(keys)
+        ways = [parent] if "." in parent else keys
+        ways += ["the rows that they train on"] * any(asked.without for asked in manifest.asked)
+        differ = f", which differ in {listed(ways, most=3)}" * bool(ways)
         said.append(f"{counted(len(layout.arms), 'arm')} with {counted(len(seeds), 'seed')} each{differ}.")
     elif len(seeds) > 1:
         said.append(f"{counted(len(seeds), 'seed')}.")

@@ -38,7 +38,7 @@ def summary_table(study: Study) -> RenderableType:
         )
     titles = []
     for title, *cells in rows.itertuples(index=False):
-        table.add_row(Text("" if title in titles else title, "bold"), *map(Text, cells))
+        table.add_row(Text("" if title in titles else title.replace(" ", "\n"), "bold"), *map(Text, cells))
         titles.append(title)
     notes = [Text(" ".join(study.conclusion), "bold")]
     for found in study.findings:

@@ -145,7 +145,7 @@ def quantize(blocks: torch.nn.Module, device: str) -> None:
                 quant_type="nf4",
                 device="meta",
             )
-            small.weight = Params4bit(layer.weight.data, False, quant_type="nf4", module=small).to(device)
+            small.weight = Params4bit(layer.weight.data, False, quant_type="nf4", module=small).to(device)  # type: ignore[misc]
             small.bias = layer.bias
             small.support_avx512bf16_for_cpu = False  # It would repack the weights for inference alone.
             blocks.set_submodule(name, small)
