@@ -27,8 +27,8 @@ BENCH ?= scoring traits activations skew_exact ppo ppo-bf16 stages commands stud
 PEERS := .venv-peers/bin
 run-scoring := $(PEERS)/python experiments/benchmarks/scoring.py
 run-traits := $(PEERS)/python experiments/benchmarks/traits.py
-# Most CPUs emulate bf16, so its sample is small.
-run-ppo-bf16 := $(BIN)/python experiments/benchmarks/ppo.py --precision bf16 --episodes 4 --prompt-tokens 24 --answer-tokens 4
+# It needs a CPU that has bf16. Others emulate it, far more slowly.
+run-ppo-bf16 := $(BIN)/python experiments/benchmarks/ppo.py --precision bf16 --episodes 8 --prompt-tokens 128 --answer-tokens 16
 
 # One CPU thread for both sides, and the huge pages that a study's workers get.
 bench: export OMP_NUM_THREADS := 1

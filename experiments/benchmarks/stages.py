@@ -71,7 +71,7 @@ def compare(stage: str, job: dict[str, Any], their_rows: list[Row], **their_opti
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--rows", type=int, default=8)
+    options.add_argument("--rows", type=int, default=4)
     options.add_argument("--tokens", type=int, default=256, help="longer rows are left out")
     given = options.parse_args()
     rows, _ = typical_batch(
