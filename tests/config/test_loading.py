@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tiltlab.api import lay_out
-from tiltlab.config.loading import BUNDLED, load_design
+from tiltlab.config.loading import design_of, BUNDLED, load_design
 from tiltlab.errors import InputError
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -156,3 +156,11 @@ def test_an_error_is_in_our_words_with_an_example(override, message):
     with pytest.raises(InputError) as raised:
         load_design("smoke", [override])
     assert str(raised.value) == message
+
+
+def test_the_settings_that_a_study_keeps_give_its_design_again():
+    """The file's `reward` is idle under DPO, which only an override may bring about."""
+    design = load_design("smoke", ["align.method=dpo"])
+    assert design_of(design.given, design.data_dir) == design
+    with pytest.raises(InputError, match="would do nothing"):
+        load_design(design.given)

@@ -58,14 +58,20 @@ def load_design(study: str | Path | Mapping[str, Any], overrides: Sequence[str] 
         if file:
             given.setdefault("name", file.stem)
         data_dir = _data_dir(given.get("data_dir"), file, typed="data_dir" in dict(typed))
-        config = validated(Config, given, data_dir)
-        arms = [_arm(name, settings, given, data_dir) for name, settings in _arms(config)]
+        design = design_of(given, data_dir)
     except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(f"{file or 'The study'}: {' '.join(str(error).split())}") from None
     for key, _ in typed:
-        if all(key in arm.settings for arm in arms):
+        if all(key in arm.settings for arm in design.arms):
             raise InputError(f"`{key}` is set by every arm, so giving it alone would change nothing.")
-    _refuse_idle(arms, given, [key for key, _ in typed])
+    _refuse_idle(design.arms, given, [key for key, _ in typed])
+    return design
+
+
+def design_of(given: dict[str, Any], data_dir: Path) -> Design:
+    """From settings that have their overrides in them already, as a study's folder keeps them."""
+    config = validated(Config, given, data_dir)
+    arms = [_arm(name, settings, given, data_dir) for name, settings in _arms(config)]
     return Design(config, arms, data_dir, given)
 
 

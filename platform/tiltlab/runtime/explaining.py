@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tiltlab.analysis.causes import aligned_drift
-from tiltlab.config.loading import load_design
+from tiltlab.config.loading import design_of
 from tiltlab.errors import InputError, suggest
 from tiltlab.plan.inputs import Inputs
 from tiltlab.runtime.execute import Outcome, execute
@@ -30,7 +30,7 @@ def explain(
         raise InputError(f"explain: this folder is from an earlier release. {AGAIN}, and then explain it.")
     if top is not None and top < 1:
         raise InputError("--top is a number of rows, from 1.")
-    design = load_design(manifest.given)
+    design = design_of(manifest.given, Path(manifest.given["data_dir"]))
     inputs = Inputs(design)
     if metric not in (names := inputs.aside_for(metric, "explain").metrics):
         raise InputError(f"explain: name one slice of {metric}: {listed(names)}.")
