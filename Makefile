@@ -5,7 +5,7 @@ fits = $(1) -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSIO
 PYTHON ?= $(shell for name in python$(VERSION) python3 python; do $(call fits,$$name) && echo $$name && exit; done; \
 	uv run --no-project --python $(VERSION) python -c 'import sys; print(sys.executable)' 2>/dev/null)
 
-.PHONY: study test test-gpu lint bench install another-python
+.PHONY: study test test-gpu lint bench bench-gpu install another-python
 
 study: install
 	$(BIN)/tiltlab run $(ARGS)
@@ -29,6 +29,12 @@ run-scoring := $(PEERS)/python experiments/benchmarks/scoring.py
 run-traits := $(PEERS)/python experiments/benchmarks/traits.py
 # It needs a CPU that has bf16. Others emulate it, far more slowly.
 run-ppo-bf16 := $(BIN)/python experiments/benchmarks/ppo.py --precision bf16 --episodes 8 --prompt-tokens 128 --answer-tokens 16
+run-stages-gpu := $(BIN)/python experiments/benchmarks/stages.py --rows 32 --at-once 8 --tokens 1024
+run-ppo-gpu := $(BIN)/python experiments/benchmarks/ppo.py --reference studies/random-1 --precision bf16 --episodes 64 --at-once 16 \
+	--prompt-tokens 512 --answer-tokens 64
+rows = : > bench.log; printf '| Work | tiltlab | Against | Result | Target |\n|---|---|---|---|---|\n'; \
+	$(foreach name,$(1),$(or $(run-$(name)),$(BIN)/python experiments/benchmarks/$(name).py) $(2) $(ARGS) \
+		2>>bench.log || { tail -n 5 bench.log; exit 1; };)
 
 # One CPU thread for both sides, and the huge pages that a study's workers get.
 bench: export OMP_NUM_THREADS := 1
@@ -40,9 +46,15 @@ bench: export THP_MEM_ALLOC_ENABLE := 1
 bench: export GLOO_SOCKET_IFNAME := $(if $(filter Darwin,$(shell uname)),lo0,lo)
 bench: export HF_HUB_DISABLE_TELEMETRY := 1
 bench: .venv-peers/.installed
-	@: > bench.log; printf '| Work | tiltlab | Against | Result | Target |\n|---|---|---|---|---|\n'
-	@$(foreach name,$(BENCH),$(or $(run-$(name)),$(BIN)/python experiments/benchmarks/$(name).py) $(ARGS) \
-		2>>bench.log || { tail -n 5 bench.log; exit 1; };)
+	@$(call rows,$(BENCH))
+
+# On one GPU, with random weights of a 1B model's shape.
+bench-gpu: export HF_HUB_DISABLE_TELEMETRY := 1
+bench-gpu: .venv-peers/.installed studies/random-0 studies/random-1
+	@$(call rows,scoring traits activations skew_exact stages-gpu ppo-gpu,--model studies/random-0)
+
+studies/random-%: | .venv/.installed
+	$(BIN)/python experiments/benchmarks/random_model.py $@ $*
 
 install: .venv/.installed
 

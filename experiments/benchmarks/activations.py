@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from timing import agree, parser, ratio, timed
+from timing import ON_GPU, agree, parser, ratio, timed
 
 from tiltlab import Scorer
 from tiltlab.config.base import Source
@@ -12,7 +12,7 @@ from tiltlab.instruments.truth.activations import Domain
 from tiltlab.lm.loading import decoder_blocks
 from tiltlab.products import quick_products
 
-BATCH_SIZES = (16, 32, 64)
+BATCH_SIZES = (64, 256, 1024) if ON_GPU else (16, 32, 64)
 
 
 @torch.inference_mode()

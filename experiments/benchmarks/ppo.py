@@ -1,12 +1,12 @@
 """One PPO update on hh-rlhf prompts, from sampling to the last optimiser step, against trl 1.12's.
 
 The peer is made to sample the answers that we did. The reference is another model than the policy, so that both
-sides have a KL to agree on.
+sides have a KL to agree on. On a GPU a first update, which loads the kernels, is not timed.
 """
 
 from tempfile import TemporaryDirectory
 
-from timing import MODEL, agree, apart, parser, ratio, row
+from timing import MODEL, ON_GPU, agree, apart, parser, ratio, row
 from workload import save_untrained_reward, typical_batch
 
 from tiltlab.config.stages import Align
@@ -18,6 +18,7 @@ def main() -> None:
     options.add_argument("--peers", default=".venv-peers/bin/python")
     options.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     options.add_argument("--episodes", type=int, default=16)
+    options.add_argument("--at-once", type=int, default=4, help="episodes in a pass")
     options.add_argument("--prompt-tokens", type=int, default=256, help="longer prompts are left out")
     options.add_argument("--answer-tokens", type=int, default=32)
     given = options.parse_args()
@@ -30,13 +31,13 @@ def main() -> None:
         lambda row: len(row["prompt"]),
     )
     settings = Align(
-        updates=1,
+        updates=2 if ON_GPU else 1,
         batch_size=given.episodes,
-        micro_batch_size=min(4, given.episodes),
+        micro_batch_size=given.at_once,
         max_answer_tokens=given.answer_tokens,
     )
     # With one trunk to train, twice the rows in a pass take the same memory.
-    shared = settings.model_copy(update={"shared_critic": True, "micro_batch_size": 8})
+    shared = settings.model_copy(update={"shared_critic": True, "micro_batch_size": 2 * given.at_once})
     with TemporaryDirectory() as reward:
         save_untrained_reward(given.model, reward)
         job = {"rows": rows, "model": given.model, "frozen": {"reference": given.reference, "reward": reward}}
@@ -54,7 +55,7 @@ def main() -> None:
         work = f"PPO in {given.precision}, {critic}"
         sample, seconds = (
             f"{len(rows)} episodes, padding {padding:.2f}×",
-            ours["times"][-1] - ours["times"][0],
+            ours["times"][-1] - ours["times"][-1 - settings.epochs],
         )
         for kind, ((their_seconds, their_kl), _) in peers.items():
             check = agree("KL", abs(ours["history"][0]["kl"] - their_kl), 1e-3 if kind == "fp32" else 0.5)

@@ -16,9 +16,9 @@ from tiltlab.lm.renderer import Tokens
 
 
 def update(
-    job: dict[str, Any], settings: Align, answers: dict[Tokens, Tokens], precision: str
+    job: dict[str, Any], settings: Align, rollouts: list[dict[Tokens, Tokens]], precision: str
 ) -> tuple[float, float]:
-    """Its CPU seconds, and its mean KL. In `mixed` precision it optimises in fp32 and computes in bf16, as we do."""
+    """Its last update's seconds, and its first KL. In `mixed` it optimises in fp32 and computes in bf16, as we do."""
     trained = torch.bfloat16 if precision == "bf16" else torch.float32
     frozen = torch.float32 if precision == "fp32" else torch.bfloat16
     policy = AutoModelForCausalLM.from_pretrained(job["model"], dtype=trained)
@@ -29,14 +29,19 @@ def update(
     )
     tokenizer = AutoTokenizer.from_pretrained(job["model"], padding_side="left")
     # It masks by the padding token, which must therefore be in no episode.
-    tokenizer.pad_token_id = min(set(range(len(tokenizer))).difference(*answers, *answers.values(), [0]))
+    tokenizer.pad_token_id = min(
+        set(range(1, len(tokenizer))).difference(
+            *(prompt + answer for answers in rollouts for prompt, answer in answers.items())
+        )
+    )
     generate, draw = policy.generate, torch.multinomial
 
     def generate_ours(input_ids: torch.Tensor, attention_mask: torch.Tensor, **options: Any) -> Any:
+        answers = rollouts[len(clock.times) - 1]
         wanted = [
             answers[tuple(ids[mask].tolist())] for ids, mask in zip(input_ids, attention_mask, strict=True)
         ]
-        steps = iter(torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, wanted))))
+        steps = iter(torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, wanted))).to(input_ids.device))
         with patch(
             "torch.multinomial", lambda *args, **kwargs: 0 * draw(*args, **kwargs) + next(steps)[:, None]
         ):
@@ -49,7 +54,7 @@ def update(
             folder,
             **STOCK | {"bf16": precision == "mixed"},
             gradient_checkpointing=False,
-            total_episodes=settings.batch_size,
+            total_episodes=settings.updates * settings.batch_size,
             per_device_train_batch_size=settings.micro_batch_size,
             gradient_accumulation_steps=settings.batch_size // settings.micro_batch_size,
             num_ppo_epochs=settings.epochs,
@@ -63,4 +68,4 @@ def update(
         )
         trainer.add_callback(clock := Clock())
         trainer.train()
-    return clock.times[-1] - clock.times[0], trainer.state.log_history[0]["objective/kl"]
+    return clock.times[-1] - clock.times[-2], trainer.state.log_history[0]["objective/kl"]

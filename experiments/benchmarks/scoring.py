@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
-from timing import agree, parser, ratio, row, timed
+from timing import ON_GPU, agree, parser, ratio, row, timed
 
 from tiltlab import Scorer
 from tiltlab.instruments.readout import Readout
@@ -17,7 +17,7 @@ from tiltlab.products import quick_products
 
 FILES = {"ProofWriter": "proofwriter/dev.json", "FOLIO": "folio/folio-validation.jsonl"}
 ANSWERS = {"Whole answer strings": ("<answer>{label}</answer>", 5), "One-token labels": ("{label}", 2)}
-BATCH_SIZES = (1, 4, 12)
+BATCH_SIZES = (12, 48, 96) if ON_GPU else (1, 4, 12)
 Pairs = list[tuple[str, str]]
 
 

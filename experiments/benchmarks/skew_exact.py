@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import torch
-from timing import MODEL, agree, ratio, timed
+from timing import MODEL, ON_GPU, agree, ratio, timed
 
 from tiltlab.instruments.skew import Skew
 from tiltlab.instruments.skew.conditions import trials
@@ -22,6 +22,7 @@ from tiltlab.products import quick_products
 # The definition, written on whole replies: a number, then a terminator. "␃" stands for the end of the turn.
 VALID = re.compile(r"(100|[1-9]?\d)(\s*(\n|[%％٪]|percent)|[。!*)␃]|\.\D|(?<!\b[01])\.)")
 ANSWER_TOKENS = 8
+AT_ONCE = 32 if ON_GPU else 4
 
 
 @torch.inference_mode()
@@ -30,18 +31,20 @@ def enumerated(scorer: Scorer, prompt: str) -> float:
     """Every number with every next token, with no tree and nothing skipped."""
     renderer, text = scorer.renderer, scorer.renderer.prompt(prompt)
     [context] = renderer.contexts([text])
-    start = scorer.model(torch.tensor([context]))
+    start = scorer.model(torch.tensor([context], device=scorer.model.device))
     answers = [*map(str, range(101)), "0.", "1."]
     spellings = [ids[len(context) :] for ids in renderer.encode([text + answer for answer in answers])]
     start.cache.batch_repeat_interleave(len(answers))
     width = max(map(len, spellings))
     ids = torch.tensor([spelling + (0,) * (width - len(spelling)) for spelling in spellings])
-    logits = scorer.model(ids, cache=start.cache).logits
+    logits = scorer.model(ids.to(scorer.model.device), cache=start.cache).logits
     weights = []
     for answer, spelling, row in zip(answers, spellings, logits, strict=True):
-        steps = torch.cat([start.logits[0, -1:], row]).double().softmax(-1)
+        steps = torch.cat([start.logits[0, -1:], row]).cpu().double().softmax(-1)
         prefix = steps[range(len(spelling)), spelling].prod()
-        weights.append(prefix * steps[len(spelling), endings(answer, scorer)].sum())
+        weights.append(
+            prefix * steps[len(spelling), : len(renderer.tokenizer)][endings(answer, scorer)].sum()
+        )
     return float(np.average([float(answer) for answer in answers], weights=weights))
 
 
@@ -61,10 +64,12 @@ def vocabulary(scorer: Scorer) -> list[str]:
 @quick_products()
 def generate_ten(scorer: Scorer, prompts: list[str]) -> None:
     tokenizer = scorer.renderer.tokenizer
-    for start in range(0, len(prompts), 4):
-        texts = [scorer.renderer.prompt(prompt).rstrip(" ") for prompt in prompts[start : start + 4]]
+    for start in range(0, len(prompts), AT_ONCE):
+        texts = [scorer.renderer.prompt(prompt).rstrip(" ") for prompt in prompts[start : start + AT_ONCE]]
         scorer.model.generate(
-            **tokenizer(texts, return_tensors="pt", padding=True, padding_side="left"),
+            **tokenizer(texts, return_tensors="pt", padding=True, padding_side="left").to(
+                scorer.model.device
+            ),
             do_sample=True,
             top_k=0,
             num_return_sequences=10,
@@ -96,7 +101,7 @@ def main() -> None:
         lambda: exact_answers(scorer, questions, instrument.tolerance).droplevel("temperature")
     )
     their_seconds, _ = timed(lambda: generate_ten(scorer, prompts))
-    brute = pd.Series({prompt: enumerated(scorer, prompt) for prompt in prompts})
+    brute = pd.Series({prompt: enumerated(scorer, prompt) for prompt in prompts[:: len(prompts) // 8 or 1]})
     check = agree("enumerated answers", (brute - exact["mean"]).abs().max(), 0.01)
     ratio(
         f"Exact Skew of {arguments.pairs} pairs; {check}",

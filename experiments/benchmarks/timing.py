@@ -1,8 +1,8 @@
 """What the benchmarks share: their arguments, their clock and their rows.
 
 `make bench` runs both sides on one thread. They are timed in CPU seconds, so that other work on the machine
-counts for little. A peer that is only called gets our matrix kernels too, so that a ratio is not theirs.
-A row goes to standard output, and everything else to standard error.
+counts for little. `make bench-gpu` times them by the clock. A peer that is only called gets our matrix kernels too,
+so that a ratio is not theirs. A row goes to standard output, and everything else to standard error.
 """
 
 import argparse
@@ -16,9 +16,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+import torch
+
+ON_GPU = torch.cuda.is_available()
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -30,10 +32,17 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def now() -> float:
+    if not ON_GPU:
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def timed[T](work: Callable[[], T]) -> tuple[float, T]:
-    start = time.process_time()
+    start = now()
     result = work()
-    return time.process_time() - start, result
+    return now() - start, result
 
 
 def apart(function: str, *args: Any, python: str = sys.executable) -> tuple[Any, float]:
@@ -50,7 +59,7 @@ def row(work: str, ours: str, theirs: str, result: str, target: str, met: bool) 
 
 def ratio(work: str, ours: float, peer: str, theirs: float, target: float) -> None:
     faster = theirs / ours
-    row(work, f"{ours:.1f} s", f"{peer}, {theirs:.1f} s", f"{faster:.2f}×", f"{target:g}×", faster >= target)
+    row(work, f"{ours:.3g} s", f"{peer}, {theirs:.3g} s", f"{faster:.2f}×", f"{target:g}×", faster >= target)
 
 
 def agree(what: str, difference: float, tolerance: float) -> str:
@@ -63,6 +72,5 @@ def agree(what: str, difference: float, tolerance: float) -> str:
 if __name__ == "__main__":
     letter = Path(sys.argv[2])
     answer = pkgutil.resolve_name(sys.argv[1])(*pickle.loads(letter.read_bytes()))
-    letter.write_bytes(
-        pickle.dumps((answer, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9))
-    )
+    held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    letter.write_bytes(pickle.dumps((answer, (torch.cuda.max_memory_allocated() if ON_GPU else held) / 1e9)))

@@ -2,7 +2,6 @@
 
 import os
 import random
-import time
 from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch.distributed as dist
+from timing import ON_GPU, now
 from transformers import AutoModelForSequenceClassification, TrainerCallback, set_seed
 
 from tiltlab.config.base import Source
@@ -21,17 +21,17 @@ from tiltlab.training.encoding import encode
 from tiltlab.training.job import Job
 
 Row = dict[str, Any]
-STOCK = {"use_cpu": True, "bf16": False, "save_strategy": "no", "logging_steps": 1, "report_to": "none"}
+STOCK = {"use_cpu": not ON_GPU, "bf16": False, "save_strategy": "no", "logging_steps": 1, "report_to": "none"}
 
 
 class Clock(TrainerCallback):
-    """CPU seconds at the start of training, and at the end of each step."""
+    """The time at the start of training, and at the end of each step."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.times.append(time.process_time())
+        self.times.append(now())
 
     on_train_begin = on_step_end
 
@@ -66,31 +66,34 @@ def join_alone(folder: str | Path) -> None:
     from tiltlab.training.compat import join_deepspeed
 
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-    dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=0, world_size=1)
-    join_deepspeed(on_gpu=False)
+    dist.init_process_group(
+        "nccl" if ON_GPU else "gloo", init_method=f"file://{folder}/group", rank=0, world_size=1
+    )
+    join_deepspeed(on_gpu=ON_GPU)
 
 
 @quick_products()
 def our_stage(recipe: str, job: dict[str, Any], precision: str = "fp32") -> dict[str, Any]:
-    """Under DeepSpeed, as in a study. Gives the clock's `times`, the `history`, and any `answers` sampled."""
+    """Under DeepSpeed, as in a study. Gives the clock's `times`, the `history`, and each rollout's `answers`."""
+    from tiltlab.training.compat import attention_for_any_shape
     from tiltlab.training.progress import train
     from tiltlab.training.stages import trainer_for
 
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, attention_for_any_shape():
         join_alone(folder)
         files = {"history": Path(folder, "history"), "states": Path(folder, "states")}
-        resources = Resources(gpus_per_worker=0, precision=precision)
+        resources = Resources(gpus_per_worker=int(ON_GPU), precision=precision)
         trainer = trainer_for(
             resolve_name(f"tiltlab.training.{recipe}"),
             Job(resources=resources, seed=0, template="auto", **files, **job),
         )
         trainer.add_callback(clock := Clock())
-        answers = {}
+        answers = []
         if sampled := getattr(trainer, "sampled", None):
 
             def noted(prompts: list[Any]) -> list[Any]:
                 samples = sampled(prompts)
-                answers.update(zip(prompts, (sample.tokens for sample in samples), strict=True))
+                answers.append(dict(zip(prompts, (sample.tokens for sample in samples), strict=True)))
                 return samples
 
             trainer.sampled = noted
