@@ -50,7 +50,8 @@ def test_bookkeeping_needs_no_setting(read, kind):
         "source": "a b " * 50,
     }
     found = read(kind, [row | extra | {"blank": None} for row in PLAIN[kind]])
-    assert {found.columns[name] for name in extra} == {"bookkeeping"}
+    grouping = {"source"} if kind == "preferences" else set()
+    assert {name for name in extra if found.columns[name] != "bookkeeping"} == grouping
     assert found.columns["blank"] == "empty"
 
 

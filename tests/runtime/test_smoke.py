@@ -66,7 +66,8 @@ def test_the_terminal_has_findings_and_no_library_logs(smoke):
     assert "wandb sync" in smoke.result.stdout
     assert "Skew" in smoke.result.stdout
     assert all(line.startswith("SFT ") for line in smoke.result.stderr.splitlines())
-    assert len(list(smoke.folder.glob("wandb/**/*.wandb"))) >= 2
+    runs = [file.read_bytes() for file in smoke.folder.glob("wandb/**/*.wandb")]
+    assert len(runs) >= 2 and any(b"report.html" in run for run in runs)
 
 
 def test_the_shared_sft_model_is_trained_once(smoke):

@@ -76,6 +76,7 @@ def execute(
                 plan = compute(plan)
             tidy(plan, config, store)
             study = Study(store.root, store)
+            mirror.conclude()
             update_report(study, say)
     return Outcome(study, mirror.message)
 

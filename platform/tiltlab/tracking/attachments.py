@@ -64,7 +64,7 @@ def as_table(rows: pd.DataFrame) -> wandb.Table:
     return wandb.Table(columns=list(map(str, rows.columns)), data=cells, allow_mixed_types=True)
 
 
-def results(study: Study, run_id: str) -> wandb.Artifact:
+def results(study: Study, run_id: str, reported: bool) -> wandb.Artifact:
     """The study folder without its models and training data. `tiltlab.load` opens a download of it."""
     from tiltlab.report.files import csv_tables  # Slow to import, and needed by one run, at its end.
     from tiltlab.report.page import page
@@ -72,7 +72,7 @@ def results(study: Study, run_id: str) -> wandb.Artifact:
     store = study.store
     artifact = wandb.Artifact(_artifact_name(study.manifest.name, run_id), type="study")
     texts = {store.manifest_file.name: study.manifest.model_dump_json(indent=1)}
-    if (store.root / "report.html").exists():
+    if reported:
         texts["report.html"] = page(study, training_text=False)
         texts |= {name: csv_text(table) for name, table in csv_tables(study).items()}
     files = []

@@ -11,7 +11,7 @@ from tiltlab.config.wandb import Wandb
 from tiltlab.errors import InputError, RunError
 from tiltlab.store.folder import Store
 from tiltlab.tracking.contents import digest, progress
-from tiltlab.tracking.process import RECEIPT, UPDATE, Outcome, Process, Request, home
+from tiltlab.tracking.process import CONCLUDE, RECEIPT, UPDATE, Outcome, Process, Request, home
 
 RETRY_SECONDS = 300
 
@@ -46,6 +46,11 @@ class Mirror:
                 self._worker, self._started = self._start(self._settings), time.monotonic()
             if self._worker:
                 self._worker.send(UPDATE)
+
+    def conclude(self) -> None:
+        """Once nothing more will be computed. W&B's copy of the report is then drawn while ours is."""
+        if self._worker:
+            self._worker.send(CONCLUDE)
 
     def __exit__(self, *_: object) -> None:
         if self._enabled:

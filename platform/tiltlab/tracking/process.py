@@ -16,7 +16,8 @@ from pydantic import BaseModel, ValidationError
 
 from tiltlab.config.wandb import Wandb
 
-UPDATE, FINISH = b"u", b"f"
+UPDATE, FINISH, CONCLUDE = b"u", b"f", b"c"
+"""The last also finishes, and tells that the study's report is being written."""
 RECEIPT = ".receipt"
 # These tie a process to somebody else's run.
 FOREIGN = ("WANDB_SERVICE", "WANDB_SWEEP", "WANDB_LAUNCH", "WANDB_RESUME", "WANDB_FORK")

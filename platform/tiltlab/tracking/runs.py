@@ -38,7 +38,7 @@ class MirroredRun:
         # An offline copy names its artifacts' files by their full paths.
         return digest((reached, self._destination, self._destination.server or self._store.root))
 
-    def update(self, study: Study, state: str, finish: bool) -> None:
+    def update(self, study: Study, state: str, finish: bool, reported: bool) -> None:
         """`state` must be taken before `study` is read, or what arrives in between would never be sent."""
         if state != self._mirrored and (self._client or self._open(study, state)):
             self._log(study)
@@ -46,7 +46,7 @@ class MirroredRun:
         if self._client:
             check_uploads(self._client)
             if finish:
-                self._finish(study, self._client)
+                self._finish(study, self._client, reported)
 
     def _open(self, study: Study, state: str) -> bool:
         """Whether there is something to send, and it is this process's to send."""
@@ -109,12 +109,12 @@ class MirroredRun:
                 client.log(row.values, step=step, commit=True)
         client.summary.update(history.summary(self.ledger.rows))
 
-    def _finish(self, study: Study, client: wandb.Run) -> None:
+    def _finish(self, study: Study, client: wandb.Run, reported: bool) -> None:
         if not self.ledger.delivered:
             tables = attachments.run_tables(study, self.run)
             if self.leads:
                 tables |= attachments.study_tables(study)
-                client.log_artifact(attachments.results(study, client.id))
+                client.log_artifact(attachments.results(study, client.id, reported))
             for name, rows in tables.items():  # In the summary, a table takes no step and replaces the last.
                 client.summary[name] = attachments.as_table(rows)
             if self._destination.weights and (model := attachments.weights(self._store, self.run, client.id)):

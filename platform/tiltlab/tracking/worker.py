@@ -17,7 +17,7 @@ from tiltlab.store.manifest import Run
 from tiltlab.study.results import Study
 from tiltlab.tracking.client import connect
 from tiltlab.tracking.contents import WITHHELD, is_complete, step_keys
-from tiltlab.tracking.process import FINISH, Outcome, Request, home
+from tiltlab.tracking.process import CONCLUDE, FINISH, Outcome, Request, home
 from tiltlab.tracking.runs import MirroredRun
 
 
@@ -30,12 +30,14 @@ def serve(request: Request) -> str:
     last = False
     while not last:
         orders = os.read(sys.stdin.fileno(), 2**16)
-        last = not orders or FINISH in orders  # No orders: the study's process has died.
+        # With no orders, the study's process has died.
+        last = not orders or FINISH in orders or CONCLUDE in orders
+        reported = CONCLUDE in orders or (request.folder / "report.html").exists()
         seen = [(each, is_complete(study.store, each.run), each.state()) for each in runs]
         study = _without_causes(request.folder)
         for each, complete, state in seen:
             if last or complete or each.leads or _has_begun(study, each.run, users):
-                each.update(study, state, finish=last or (complete and not each.leads))
+                each.update(study, state, finish=last or (complete and not each.leads), reported=reported)
     if not destination.server:
         command = shlex.join(["wandb", "sync", str(home(request.folder))])
         return f"W&B runs are saved offline. To upload them, log in and run: {command}"
