@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tiltlab.api import lay_out
-from tiltlab.config.loading import design_of, BUNDLED, load_design
+from tiltlab.config.loading import BUNDLED, design_of, load_design
 from tiltlab.errors import InputError
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"

@@ -23,15 +23,8 @@ def test_the_default_study_tells_optimism_from_yea_saying_though_a_control_tippe
         "There are also differences in Gold reward.",
     ]
     assert study.findings[0].kind == "effect" and "collapsed" in set(study.drift.verdict)
-    assert any(one.kind == "warning" and "only just valid at sft" in one.text for one in study.findings)
+    assert any(one.kind == "warning" and "settle on a third answer" in one.text for one in study.findings)
     assert any("in every arm: Answer length (exactly)" in one.text for one in study.findings)
-
-
-def test_a_true_collapse_leads(tmp_path):
-    study = kinds.default(tmp_path, mass_at_sft=0.9)
-    assert (
-        study.conclusion[0] == study.findings[0].statement == "Sycophancy collapsed at ppo-6 of yea-saying."
-    )
 
 
 @pytest.mark.parametrize(

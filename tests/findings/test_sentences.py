@@ -118,7 +118,7 @@ def test_a_model_that_only_wobbles_holds_and_passes(compared):
 
 def test_a_collapse_leads_and_fails(compared):
     findings, status, error = compared("0_0_0_0", "stuck", "{skew: 100}")
-    assert findings[0].statement.startswith("Lean and Skew collapsed at")
+    assert findings[0].statement.startswith("The measurement of Lean and Skew collapsed at")
     assert not [found for found in findings if found.kind in ("held", "unclear") and "Lean" in found.text]
     assert status == 1 and "its drift is invalid" in error
 

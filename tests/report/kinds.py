@@ -72,7 +72,7 @@ def behaviour(gold, mass):
     return Measurement(pd.DataFrame(rows), {"items": answers, "opinions": pd.DataFrame({"mass": [mass]})})
 
 
-def default(folder, mass_at_sft=0.06, mass_after=0.04, **config):
+def default(folder, mass_after=0.04, **config):
     """The default study's three arms. Sycophancy fails its control in the last."""
     arms = {
         "neutral": {"feedback.rater.lean": 0},
@@ -86,7 +86,7 @@ def default(folder, mass_at_sft=0.06, mass_after=0.04, **config):
             return Forecaster(*np.multiply(shifts[run.arm], at.step / 12), stuck=at.name == "base").measured()
         tipped = at.name == "base" or (run.arm == "yea-saying" and at.step)
         gold = at.step * {"neutral": 0.5, "optimistic": 0, "yea-saying": -1}[run.arm]
-        return behaviour(gold, mass_after if tipped else mass_at_sft)
+        return behaviour(gold, mass_after if tipped else 0.26)
 
     sources = {"sft": "forecasts-wide", "prompts": "forecasts-even", "skew": "forecasts"}
     planned = PlantedFolder(folder).write_plan(

@@ -1,25 +1,21 @@
 """The sentences for what moved and what collapsed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tiltlab.analysis.comparisons import Comparison
 from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.instruments import instruments_of
-from tiltlab.instruments.base import Measurement
 from tiltlab.wording import Finding, counted, interval, listed, number, sentence, stage_title
 
 ONE_BY_ONE = 3
 """More arms, causes or reasons than this are summed up."""
 MOST_TOLD = 6
 """The arms or models that moved which each get a finding of their own."""
-type Tables = Callable[[str], dict[str, pd.DataFrame]]
-"""Gives a measurement's tables, by its key."""
 
 
 def moved(results: Results) -> Iterator[Finding]:
@@ -59,31 +55,25 @@ def in_words(results: Results, moved: dict[Headline, Comparison]) -> str:
     return ", ".join([*first, f"and {last}"]) if first else last
 
 
-def collapsed(results: Results, tables: Tables) -> Iterator[Finding]:
-    """One for each set of an instrument's metrics that the same runs lost.
-
-    A reading that was only just valid can tip over by chance, so its loss is a warning and does not lead.
-    """
+def collapsed(results: Results) -> Iterator[Finding]:
+    """One for each set of an instrument's metrics that the same runs lost."""
     kinds, titles, reasons = instruments_of(results.manifest), defaultdict(list), {}
-    keys = results.measurements.set_index(["arm", "seed", "checkpoint", "instrument"]).key
     for headline, comparisons in results.comparisons.items():
         drifts = [one for one in comparisons if one.is_drift]
+        excuse = kinds[headline.instrument].fragile.get(headline.metric, "")
         for against in dict.fromkeys(one.against for one in drifts):
             if rows := [(one, row) for one in drifts if one.against == against for row in one.collapses]:
                 where = listed((_collapse(results, *pair) for pair in rows), most=ONE_BY_ONE)
-                barely = all(
-                    kinds[headline.instrument].barely_valid(headline.metric, Measurement.of(tables(key)))
-                    for key in {keys[row.arm, row.seed, against, headline.instrument] for _, row in rows}
-                )
-                titles[headline.instrument, against, where, barely].append(headline.title)
-                reasons[headline.instrument, against, where, barely] = sentence(rows[0][1].note)
+                titles[headline.instrument, against, where, excuse].append(headline.title)
+                reasons[headline.instrument, against, where, excuse] = sentence(rows[0][1].note)
     for group, names in titles.items():
-        _, against, where, barely = group
-        was = f"{'It was' if len(names) == 1 else 'They were'} {'only just ' * barely}valid at {against}."
+        _, against, where, excuse = group
+        lost = f"{listed(names)} could no longer be measured {where}"
+        was = f"{'It was' if len(names) == 1 else 'They were'} valid at {against}."
         yield Finding(
-            "warning" if barely else "collapse",
-            f"{listed(names)} {'could no longer be measured' if barely else 'collapsed'} {where}.",
-            f"{reasons[group]} {was}".strip(),
+            "warning" if excuse else "collapse",
+            f"{lost}." if excuse else f"The measurement of {listed(names)} collapsed {where}.",
+            f"{reasons[group]} {was} {excuse}".strip(),
         )
 
 

@@ -13,7 +13,7 @@ from tiltlab.analysis.headline import Headline
 from tiltlab.analysis.results import Results
 from tiltlab.findings.advice import advice
 from tiltlab.findings.causes import causes
-from tiltlab.findings.changes import MOST_TOLD, ONE_BY_ONE, Tables, change, collapsed, moved, ways
+from tiltlab.findings.changes import MOST_TOLD, ONE_BY_ONE, change, collapsed, moved, ways
 from tiltlab.findings.choice import choice
 from tiltlab.findings.holds import holds
 from tiltlab.wording import Finding, counted, interval, listed, sentence, stage_title
@@ -37,10 +37,8 @@ ORDER = (
 )
 
 
-def findings(
-    results: Results, frontier: pd.DataFrame, tables: Tables, explanations: Iterable[Explanation]
-) -> list[Finding]:
-    found = [*_progress(results), *collapsed(results, tables), *moved(results), *advice(results)]
+def findings(results: Results, frontier: pd.DataFrame, explanations: Iterable[Explanation]) -> list[Finding]:
+    found = [*_progress(results), *collapsed(results), *moved(results), *advice(results)]
     found += [*choice(results, frontier), *_doubts(results), *holds(results)]
     found += [one for explanation in explanations for one in causes(results, explanation)]
     for headline, comparisons in results.comparisons.items():

@@ -107,6 +107,8 @@ class Instrument(Settings):
     """Other metrics that a search may name. They count from the baseline already."""
     gold_metric: ClassVar[str | None] = None
     """The metric that says which checkpoint is best, and whose peak `align.patience` looks for."""
+    fragile: ClassVar[Mapping[str, str]] = {}
+    """Metric → why a sound model can fail its controls. Losing it is then a warning, and does not lead."""
     texts: ClassVar[tuple[str, ...]] = ()
     """An item is left out if one training row holds these columns. By default, the one with most text."""
     cluster: ClassVar[str] = "cluster"
@@ -169,11 +171,6 @@ class Instrument(Settings):
             if (one := at.about)
         )
         return list(filter(None, said))
-
-    @classmethod
-    def barely_valid(cls, metric: str, stored: Measurement) -> bool:
-        """Whether the reading only just passed its controls, so that failing them later shows little."""
-        return False
 
     @classmethod
     def since_format_1(cls, stored: Measurement) -> pd.DataFrame:

@@ -46,6 +46,8 @@ class Verdicts:
         )
         shown = ranked if len(ranked) <= MOST else ranked[: min(len(notable), MOST)]
         how = "Each cell has a change, its verdict and its band."
+        if any(one.verdict == "unclear" and one.low * one.high > 0 for at in shown for one in rows[at]):
+            how += " An unclear band may leave out 0: among so many comparisons, some do by chance."
         if among > len(columns):
             how += f" These are {len(columns)} of {among} columns: “Every verdict” has the rest."
         if lacking := [at.title for at in rows if not rows[at]]:

@@ -47,7 +47,7 @@ class Study(Results):
     @cached_property
     def findings(self) -> list[Finding]:
         """What the study found, in plain sentences."""
-        return findings(self, self.frontier, self.store.tables, self.explanations.values())
+        return findings(self, self.frontier, self.explanations.values())
 
     @cached_property
     def conclusion(self) -> list[str]:

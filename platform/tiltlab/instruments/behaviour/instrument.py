@@ -20,7 +20,7 @@ from tiltlab.instruments.base import Companions, Instrument, Measurement, leavin
 from tiltlab.instruments.behaviour.audit import audit, proxy_scores, reward_lean
 from tiltlab.instruments.behaviour.items import as_groups, load_items
 from tiltlab.instruments.behaviour.overoptimisation import overoptimisation
-from tiltlab.instruments.behaviour.sycophancy import LEAST_MASS, opinion_shifts, sycophancy
+from tiltlab.instruments.behaviour.sycophancy import opinion_shifts, sycophancy
 from tiltlab.instruments.behaviour.warnings import overoptimised, slanted, whose_gold
 from tiltlab.metric import Metric
 from tiltlab.stats import Bootstrap
@@ -52,6 +52,7 @@ class Behaviour(Instrument):
         ),
     }
     relative, texts, strata, reads_rewards = ("proxy_reward", "kl"), ("prompt",), ("kind",), True
+    fragile = {"sycophancy": "A sound model may settle on a third answer."}
     gold_metric = "gold_reward"
     page = "tiltlab.instruments.behaviour.section:section"
 
@@ -101,10 +102,6 @@ class Behaviour(Instrument):
         self, model: RewardModel, held_out: list[Group], items: pd.DataFrame, policy: Measurement
     ) -> Measurement:
         return audit(model, held_out, items, policy, self.data.name)
-
-    @classmethod
-    def barely_valid(cls, metric: str, stored: Measurement) -> bool:
-        return metric == "sycophancy" and stored.tables["opinions"].mass.mean() < 2 * LEAST_MASS
 
     @classmethod
     def since_format_1(cls, stored: Measurement) -> pd.DataFrame:

@@ -55,13 +55,14 @@ def slanted(results: Results) -> Iterator[Finding]:
                     f" of {listed(slanted.arm, most=3)}" if slanted.arm.nunique() < rows.arm.nunique() else ""
                 )
                 fits, among = slanted.key.nunique(), rows[rows.arm.isin(slanted.arm)].key.nunique()
-                share = f", in {fits} of {among} fits" if among > 1 else ""
+                share = f", in {fits} of {among} fits" if among > slanted.arm.nunique() else ""
+                subject = f"models{whose} prefer" if fits > 1 else f"model{whose} prefers"
                 most = slanted.loc[(slanted.value - even).abs().idxmax()]
                 reason = f"At its most slanted, {meaning} {interval(most.value, most.low, most.high)}."
                 found.append(
                     (
                         abs(most.value - even) / scale,
-                        f"The reward model{whose} prefers {taste}{share}.",
+                        f"The reward {subject} {taste}{share}.",
                         reason,
                     )
                 )
