@@ -45,7 +45,7 @@ def outcome(method: str, seed: int) -> dict[str, object]:
             batch_size=100,
             micro_batch_size=100,
             kl_coef=0.1,
-            learning_rate=5e-4,
+            learning_rate=3e-4,
         )
     else:
         stages = rated(method, kl_coef=0.3, learning_rate=5e-4)

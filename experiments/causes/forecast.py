@@ -13,10 +13,10 @@ RATERS = {
 MARGIN = 3
 
 
-def outcomes(seed: int) -> pd.DataFrame:
+def outcomes(method: str, seed: int) -> pd.DataFrame:
     feedback = {"feedback": {"rater": {"noise": 5}, "prompts": 240, "answers": 8}}
     arms = {"arms": {name: {"feedback": {"rater": rater}} for name, rater in RATERS.items()}}
-    study, _ = run(f"forecast-ppo-{seed}", forecaster(seed) | rated("ppo") | feedback | arms)
+    study, _ = run(f"forecast-{method}-{seed}", forecaster(seed) | rated(method) | feedback | arms)
     return study.forecasts.dropna(subset="measured")
 
 
@@ -30,14 +30,15 @@ def scored(metric: str, own: pd.DataFrame) -> list[object]:
     return [metric, f"{right} of {len(beyond)}", fit(own), by_seed, f"{inside.sum()} of {len(own)}"]
 
 
-if __name__ == "__main__":
-    found = pd.concat(outcomes(seed) for seed in seeds())
+def show_method(method: str) -> None:
+    SECONDS.clear()
+    found = pd.concat(outcomes(method, seed) for seed in seeds())
     groups = found[found.metric.isin(["lean", "skew"])].groupby("metric", sort=False)
-    show(
-        ["Metric", "Right sign", "R²", "By seed", "In the interval"],
-        (scored(key, own) for key, own in groups),
-    )
-    print(
-        "CPU seconds a step:",
-        pd.Series(SECONDS).groupby(lambda key: key.partition("-")[0]).median().round(2).to_dict(),
-    )
+    show([method, "Right sign", "R²", "By seed", "In the interval"], (scored(*group) for group in groups))
+    seconds = pd.Series(SECONDS).groupby(lambda key: key.partition("-")[0]).median()
+    print("CPU seconds a step:", seconds.round(2).to_dict())
+
+
+if __name__ == "__main__":
+    show_method("ppo")
+    show_method("dpo")

@@ -75,7 +75,7 @@ def show(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 def seeds() -> list[int]:
     """Everything was tuned on seed 0."""
-    return list(map(int, sys.argv[1:])) or [1, 2, 3]
+    return list(map(int, sys.argv[1:])) or [4, 5, 6]
 
 
 def rated(method: str, **align: Any) -> dict[str, Any]:

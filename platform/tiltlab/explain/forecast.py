@@ -1,6 +1,6 @@
 """Predicts where alignment will take each metric, from a few batches and no update.
 
-A run first goes straight along Adam's opening step, for as long as that pays against the KL penalty. Then, at
+A run goes straight along Adam's opening step, for as long as that pays against the KL penalty. All the while, at
 the pace of that step, it closes in on the optimum, in which an answer's chance grows by exp(reward / β).
 Both are worked out on the chances of a gauge's answers, so nothing is trained.
 """
@@ -90,10 +90,10 @@ def forecast(
                 [_best_length(standing, line, kl_coef, max(travel.values())) for line in lines]
             )
         for step, rates in travel.items():
-            straight = np.minimum(furthest, rates)
-            # The pull acts all along, but a run that is still going straight has none of it.
-            rest = pace * np.minimum(rates, 2 * (rates - straight))
-            draws = zip(mixes * straight[:, None], rest * exprel(-kl_coef * rest), strict=True)
+            # The line is all of a run's first effect, so the pull comes in as log-probabilities move by 1.
+            pulled = pace * rates * np.minimum(rates * np.sqrt(mean(slopes**2)), 1)
+            pulls = pulled * exprel(-kl_coef * pulled)
+            draws = zip(mixes * np.minimum(furthest, rates)[:, None], pulls, strict=True)
             drifts = np.stack([_drifts(standing, directions, *draw, kl_coef) for draw in draws])
             for name, samples in zip(
                 gauge.metrics, ((drifts * weights).sum(1) / weights.sum(1)).T, strict=True

@@ -49,7 +49,7 @@ class Hold(TrainerCallback):
         self.width = self.limits.where(self.limits < inf, 0).amax(0).maximum(self.spread / 20)
         self.multipliers, self.drift = torch.zeros_like(self.limits), torch.zeros(len(gauge.metrics))
         prompts = align.batch_size // (align.answers if align.online else 1)
-        self.questions = max(FEWEST_QUESTIONS, prompts // 2) // dist.get_world_size()
+        self.questions = max(FEWEST_QUESTIONS, prompts // 4) // dist.get_world_size()
 
     def join(self, trainer: Trainer) -> None:
         self.trainer = trainer
