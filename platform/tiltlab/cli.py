@@ -17,6 +17,7 @@ from rich.table import Table
 
 from tiltlab.errors import InputError, RunError, cause_of
 from tiltlab.redaction import redacted
+from tiltlab.runtime.compat import collect_seldom
 
 if TYPE_CHECKING:
     from tiltlab.config.loading import Design
@@ -69,6 +70,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     def guarded(*args: Any, **kwargs: Any) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         os.environ.setdefault("TQDM_DELAY", "2")  # No download bar for a model that is here already.
+        collect_seldom()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop is a Ctrl-C.
         try:
             function(*args, **kwargs)

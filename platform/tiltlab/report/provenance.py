@@ -1,6 +1,7 @@
 """What was trained, on what, when, and with which versions."""
 
 from os.path import commonprefix
+from pathlib import Path
 
 from tiltlab.analysis.effects import swept
 from tiltlab.figures.blocks import Section, Table
@@ -21,7 +22,10 @@ def subject(layout: Layout) -> str:
             " or ".join(stage_title(stage) for stage, aligns in by_round.items() if aligns == later)
             for later in (False, True)
         ]
-        sources = listed((use.source for use in manifest.data if use.use not in manifest.headlines), most=3)
+        files = (use.source.split(", ") for use in manifest.data if use.use not in manifest.headlines)
+        sources = listed(
+            (Path(one).name if Path(one).is_absolute() else one for own in files for one in own), most=3
+        )
         trained = f", trained by {' and then '.join(filter(None, stages))}" * bool(by_round)
         said = [f"{listed(models, most=3)}{trained}{f' on {sources}' * bool(sources)}."]
     else:
