@@ -63,10 +63,11 @@ def fill(plan: Plan, store: Store, smoke: Path) -> None:
         for step in task.steps:
             folder = variant(task.checkpoint.stage, step.name, number % VARIANTS)
             shutil.copytree(folder, store.folder(step.key), copy_function=os.link)
-    sampled = next(stage.key for stage in source.manifest.runs[0].stages if stage.name == "samples")
+    stages = {stage.name: stage.key for stage in source.manifest.runs[0].stages}
     for step in plan.steps:
-        if step.kind == "samples":
-            shutil.copytree(source.store.folder(sampled), store.folder(step.key))
+        if step.kind in ("samples", "feedback", "forecast"):
+            shutil.copytree(source.store.folder(stages[step.kind]), store.folder(step.key))
+            continue
         for key in step.key, *step.exports.values():
             store.folder(key).mkdir(exist_ok=True)
             store.commit(key)

@@ -82,6 +82,6 @@ def growth(work: str, small: Cost, large: Cost) -> None:
         str(large),
         f"A tenth of it, {small}",
         f"{time:.1f}×, {memory:.1f}×",
-        "10× at most",
+        "12× at most",
         max(time, memory) <= 12,
     )
