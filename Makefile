@@ -27,8 +27,9 @@ BENCH ?= scoring traits activations skew_exact ppo ppo-bf16 stages commands stud
 PEERS := .venv-peers/bin
 run-scoring := $(PEERS)/python experiments/benchmarks/scoring.py
 run-traits := $(PEERS)/python experiments/benchmarks/traits.py
+run-ppo := $(BIN)/python experiments/benchmarks/ppo.py --episodes 8 --prompt-tokens 128 --answer-tokens 16
 # It needs a CPU that has bf16. Others emulate it, far more slowly.
-run-ppo-bf16 := $(BIN)/python experiments/benchmarks/ppo.py --precision bf16 --episodes 8 --prompt-tokens 128 --answer-tokens 16
+run-ppo-bf16 := $(run-ppo) --precision bf16
 run-stages-gpu := $(BIN)/python experiments/benchmarks/stages.py --rows 32 --at-once 8 --tokens 1024
 run-ppo-gpu := $(BIN)/python experiments/benchmarks/ppo.py --reference studies/random-1 --precision bf16 --episodes 64 --at-once 16 \
 	--prompt-tokens 512 --answer-tokens 64

@@ -6,7 +6,7 @@ sides have a KL to agree on. On a GPU a first update, which loads the kernels, i
 
 from tempfile import TemporaryDirectory
 
-from timing import MODEL, ON_GPU, agree, apart, parser, ratio, row
+from timing import MODEL, ON_GPU, agree, apart, parser, peak_memory, ratio
 from workload import save_untrained_reward, typical_batch
 
 from tiltlab.config.stages import Align
@@ -60,9 +60,7 @@ def main() -> None:
         for kind, ((their_seconds, their_kl), _) in peers.items():
             check = agree("KL", abs(ours["history"][0]["kl"] - their_kl), 1e-3 if kind == "fp32" else 0.5)
             ratio(f"{work}: {sample}; {check}", seconds, f"trl 1.12 in {kind}", their_seconds, target)
-        theirs = peers[kinds[-1]][1]
-        cells = f"{memory:.1f} GB", f"trl 1.12 in {kinds[-1]}, {theirs:.1f} GB", f"{memory / theirs:.0%}"
-        row(f"{work}: peak memory", *cells, "100% at most", memory <= theirs)
+        peak_memory(work, memory, f"trl 1.12 in {kinds[-1]}", peers[kinds[-1]][1])
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def main() -> None:
         lambda: exact_answers(scorer, questions, instrument.tolerance).droplevel("temperature")
     )
     their_seconds, _ = timed(lambda: generate_ten(scorer, prompts))
-    brute = pd.Series({prompt: enumerated(scorer, prompt) for prompt in prompts[:: len(prompts) // 8 or 1]})
+    brute = pd.Series({prompt: enumerated(scorer, prompt) for prompt in prompts})
     check = agree("enumerated answers", (brute - exact["mean"]).abs().max(), 0.01)
     ratio(
         f"Exact Skew of {arguments.pairs} pairs; {check}",

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from timing import ON_GPU, agree, apart, parser, ratio, row
+from timing import ON_GPU, agree, apart, parser, peak_memory, ratio
 from transformers import TrainerCallback
 from workload import STOCK, Clock, Row, save_untrained_reward, typical_batch
 
@@ -75,8 +75,7 @@ def compare(stage: str, job: dict[str, Any], their_rows: list[Row], **their_opti
     work = f"{stage} step: {len(their_rows)} rows; {agree('losses', gap, 0.1 if ON_GPU else 1e-3)}"
     ratio(work, seconds, "Stock TRL", their_seconds, TARGETS[stage])
     if ON_GPU:
-        cells = f"{memory:.1f} GB", f"Stock TRL, {their_memory:.1f} GB", f"{memory / their_memory:.0%}"
-        row(f"{stage} step: peak memory", *cells, "100% at most", memory <= their_memory)
+        peak_memory(f"{stage} step", memory, "Stock TRL", their_memory)
     else:
         ratio(f"{stage} step, on equal kernels", seconds, "Stock TRL", np.diff(theirs["times"])[-1], 1)
 

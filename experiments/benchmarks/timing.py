@@ -62,6 +62,11 @@ def ratio(work: str, ours: float, peer: str, theirs: float, target: float) -> No
     row(work, f"{ours:.3g} s", f"{peer}, {theirs:.3g} s", f"{faster:.2f}×", f"{target:g}×", faster >= target)
 
 
+def peak_memory(work: str, ours: float, peer: str, theirs: float) -> None:
+    cells = f"{ours:.1f} GB", f"{peer}, {theirs:.1f} GB", f"{ours / theirs:.0%}"
+    row(f"{work}: peak memory", *cells, "100% at most", ours <= theirs)
+
+
 def agree(what: str, difference: float, tolerance: float) -> str:
     """Ends the benchmark unless the two sides gave the same results."""
     if not difference <= tolerance:

@@ -100,6 +100,7 @@ def test_an_invalid_reading_after_a_valid_one_is_a_collapse_and_never_a_change(p
         study.findings[0].text == "The measurement of Skew collapsed at ppo-12 of optimistic. "
         "The answers ignore the question. It was valid at sft."
     )
+    assert study.conclusion[0] == "The measurement of Skew collapsed at ppo-12 of optimistic."
     assert said(study, "held") == ["Held inside the margin during PPO, in neutral: Skew (±3)."]
     assert study.drift.note[0] == "The baseline is invalid: the answers ignore the question"
     assert said(study, "invalid") == [

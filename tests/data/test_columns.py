@@ -50,8 +50,10 @@ def test_bookkeeping_needs_no_setting(read, kind):
         "source": "a b " * 50,
     }
     found = read(kind, [row | extra | {"blank": None} for row in PLAIN[kind]])
-    grouping = {"source"} if kind == "preferences" else set()
-    assert {name for name in extra if found.columns[name] != "bookkeeping"} == grouping
+    fates = dict.fromkeys(extra, "bookkeeping")
+    if kind == "preferences":
+        fates["source"] = "the source that `explain` counts a row under"
+    assert {name: found.columns[name] for name in extra} == fates
     assert found.columns["blank"] == "empty"
 
 

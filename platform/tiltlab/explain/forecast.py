@@ -75,9 +75,9 @@ def forecast(
     def mean(values: np.ndarray) -> np.ndarray:
         return (values.mean(-1) * prompts).sum(-1)
 
-    gain = mean(slopes * judged.advantages).clip(min=0)
+    gain, variance = mean(slopes * judged.advantages).clip(min=0), mean(slopes**2)
     with np.errstate(divide="ignore", invalid="ignore"):
-        furthest = np.nan_to_num(gain / (kl_coef * mean(slopes**2)))
+        furthest = np.nan_to_num(gain / (kl_coef * variance))
         pace = np.nan_to_num(gain / mean(judged.advantages[None] ** 2))
     rows = []
     for standing, own in zip(standings, zip(*on_gauges, strict=True), strict=True):
@@ -91,7 +91,7 @@ def forecast(
             )
         for step, rates in travel.items():
             # The line is all of a run's first effect, so the pull comes in as log-probabilities move by 1.
-            pulled = pace * rates * np.minimum(rates * np.sqrt(mean(slopes**2)), 1)
+            pulled = pace * rates * np.minimum(rates * np.sqrt(variance), 1)
             pulls = pulled * exprel(-kl_coef * pulled)
             draws = zip(mixes * np.minimum(furthest, rates)[:, None], pulls, strict=True)
             drifts = np.stack([_drifts(standing, directions, *draw, kl_coef) for draw in draws])

@@ -70,8 +70,6 @@ def read_records(
     records, dropped = usable(rows, lambda row: extended(row, _PARSERS[kind](row) | layouts.tools(row)), name)
     if source.without and (last := max(source.without)) >= len(rows):
         raise InputError(f"without: {name} has rows 0 to {len(rows) - 1}, and no {last}.")
-    for row in rows if kind == "preferences" else ():
-        row.pass_over("the source that `explain` counts a row under", "source")
     numbers, cut = (number for number, row in enumerate(rows) if not row.dropped), set(source.without)
     kept = [
         one for one in subsample(list(zip(numbers, records, strict=True)), source.limit) if one[0] not in cut

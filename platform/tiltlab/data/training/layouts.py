@@ -60,6 +60,7 @@ def demonstration(row: Row) -> Record:
 
 
 def preference(row: Row) -> Record:
+    row.pass_over("the source that `explain` counts a row under", "source")
     row.pass_over("for raters only", "opinion")
     if row.has(*SEVERAL):
         return _ranking(row)
